@@ -1,0 +1,256 @@
+//! Merges the commits of all callers onto one pipelined stream, and sends them again, unchanged, when it breaks.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tallygrid_proto::EncodedBatches;
+use tallygrid_proto::limits::BATCH_BYTES;
+use tallygrid_proto::transport::is_transient;
+use tallygrid_proto::v1::{CommitStreamResponse, OpenSessionRequest};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
+
+use crate::nodes::{ATTEMPT_TIMEOUT, Nodes, Retry, grid, no_answer};
+use crate::{Batch, Error};
+
+/// Callers past this many wait their turn.
+const QUEUED_BATCHES: usize = 4096;
+const MESSAGE_BATCHES: usize = 1024;
+/// A message closes once it has this much.
+const MESSAGE_BYTES: usize = 512 << 10;
+/// With `MESSAGE_BATCHES`, this keeps unanswered ids far inside the window that the grid remembers.
+const MESSAGES_IN_FLIGHT: usize = 8;
+/// A node that is paused or cut off says nothing, while a healthy one answers sooner than this, if only to say that it
+/// has no leader.
+const SILENCE: Duration = Duration::from_secs(3);
+/// The most that a request id adds to a batch.
+const ID_BYTES: usize = 22;
+
+type Reply = oneshot::Sender<Result<u64, Error>>;
+
+#[derive(Clone)]
+pub struct Committer {
+    queue: mpsc::Sender<(Batch, Reply)>,
+}
+
+impl Committer {
+    pub fn spawn(nodes: Arc<Nodes>) -> Self {
+        let (queue, waiting) = mpsc::channel(QUEUED_BATCHES);
+        let pipeline = Pipeline {
+            nodes,
+            waiting,
+            session: None,
+            last_sequence: 0,
+            call: None,
+            unsent: VecDeque::new(),
+            in_flight: VecDeque::new(),
+            last_heard: Instant::now(),
+            retry: Retry::new(),
+            leader: None,
+        };
+        tokio::spawn(pipeline.run());
+        Self { queue }
+    }
+
+    pub async fn commit(&self, batch: Batch) -> Result<u64, Error> {
+        if batch.encoded_len() + ID_BYTES > BATCH_BYTES {
+            return Err(Error::invalid(format!(
+                "a batch of {} bytes is over the limit of {BATCH_BYTES}",
+                batch.encoded_len()
+            )));
+        }
+        let stopped = || Error::Unknown("the client's runtime has stopped".into());
+        let (reply, outcome) = oneshot::channel();
+        self.queue.send((batch, reply)).await.map_err(|_| stopped())?;
+        outcome.await.map_err(|_| stopped())?
+    }
+}
+
+/// Batches that have their ids, and travel together.
+struct Message {
+    session: u64,
+    first_sent: Instant,
+    batches: Vec<Bytes>,
+    replies: Vec<Reply>,
+}
+
+struct Call {
+    node: usize,
+    requests: mpsc::Sender<EncodedBatches>,
+    responses: Streaming<CommitStreamResponse>,
+}
+
+struct Pipeline {
+    nodes: Arc<Nodes>,
+    waiting: mpsc::Receiver<(Batch, Reply)>,
+    session: Option<u64>,
+    last_sequence: u64,
+    call: Option<Call>,
+    /// No new batch gets an id while these wait, so none of them can fall out of the session's window.
+    unsent: VecDeque<Message>,
+    in_flight: VecDeque<Message>,
+    last_heard: Instant,
+    retry: Retry,
+    /// A better node to send to, once nothing is in flight.
+    leader: Option<usize>,
+}
+
+impl Pipeline {
+    async fn run(mut self) {
+        let silence = sleep_until(Instant::now());
+        tokio::pin!(silence);
+        loop {
+            if self.in_flight.is_empty() {
+                if let Some(leader) = self.leader.take() {
+                    self.nodes.prefer(leader);
+                    self.call = None;
+                }
+                if !self.unsent.is_empty() {
+                    self.retry.pause().await;
+                    self.send_unsent().await;
+                    continue;
+                }
+            }
+            let has_room = self.unsent.is_empty() && self.leader.is_none() && self.in_flight.len() < MESSAGES_IN_FLIGHT;
+            tokio::select! {
+                biased;
+                Some(response) = next_response(&mut self.call) => {
+                    if let Err(status) = response.and_then(|response| self.deliver(response)) {
+                        self.fail_over(&status);
+                    }
+                }
+                first = self.waiting.recv(), if has_room => match first {
+                    Some(first) => self.take_waiting(first).await,
+                    None => return,
+                },
+                () = &mut silence, if !self.in_flight.is_empty() => {
+                    if self.last_heard.elapsed() >= SILENCE {
+                        self.fail_over(&no_answer());
+                    }
+                    silence.as_mut().reset(self.last_heard + SILENCE);
+                }
+            }
+        }
+    }
+
+    /// Gives ids to the batches that are waiting, and sends them as one message.
+    async fn take_waiting(&mut self, first: (Batch, Reply)) {
+        let session = match self.session().await {
+            Ok(session) => session,
+            Err(error) => {
+                let waiting = std::iter::once(first).chain(std::iter::from_fn(|| self.waiting.try_recv().ok()));
+                return waiting.for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
+            }
+        };
+        let mut message = Message { session, first_sent: Instant::now(), batches: Vec::new(), replies: Vec::new() };
+        let (mut next, mut bytes) = (Some(first), 0);
+        while let Some((batch, reply)) = next.take() {
+            self.last_sequence += 1;
+            bytes += batch.encoded_len();
+            message.batches.push(batch.into_request(session, self.last_sequence).into());
+            message.replies.push(reply);
+            if bytes < MESSAGE_BYTES && message.batches.len() < MESSAGE_BATCHES {
+                next = self.waiting.try_recv().ok();
+            }
+        }
+        self.unsent.push_back(message);
+        self.send_unsent().await;
+    }
+
+    async fn session(&mut self) -> Result<u64, Error> {
+        if let Some(session) = self.session {
+            return Ok(session);
+        }
+        let open = |channel| async { grid(channel).open_session(OpenSessionRequest {}).await };
+        let session = self.nodes.call(ATTEMPT_TIMEOUT, open).await?.session;
+        self.last_sequence = 0;
+        Ok(*self.session.insert(session))
+    }
+
+    async fn send_unsent(&mut self) {
+        let call = match &mut self.call {
+            Some(call) => call,
+            None => match open_call(&self.nodes).await {
+                Ok(call) => self.call.insert(call),
+                Err(status) => return self.fail_over(&status),
+            },
+        };
+        if self.in_flight.is_empty() {
+            self.last_heard = Instant::now();
+        }
+        for message in self.unsent.drain(..) {
+            // The channel has room for all that may be in flight, and a closed one shows as the end of the responses.
+            let _ = call.requests.try_send(EncodedBatches { batches: message.batches.clone() });
+            self.in_flight.push_back(message);
+        }
+    }
+
+    /// Hands each caller its outcome, and keeps the batches that must be sent again.
+    fn deliver(&mut self, response: CommitStreamResponse) -> Result<(), Status> {
+        let matching = self.in_flight.pop_front_if(|message| message.batches.len() == response.outcomes.len());
+        let message = matching.ok_or_else(|| Status::internal("the response matches no request"))?;
+        self.last_heard = Instant::now();
+        let mut again = Message { batches: Vec::new(), replies: Vec::new(), ..message };
+        let mut cause = None;
+        for ((batch, reply), outcome) in message.batches.into_iter().zip(message.replies).zip(response.outcomes) {
+            if outcome.code == Code::Ok as i32 {
+                let _ = reply.send(Ok(outcome.version));
+                continue;
+            }
+            let status = Status::new(outcome.code.into(), outcome.message);
+            if is_transient(&status) {
+                again.batches.push(batch);
+                again.replies.push(reply);
+                cause = Some(status);
+            } else if status.code() == Code::FailedPrecondition {
+                self.session.take_if(|session| *session == again.session);
+                let _ = reply.send(Err(Error::Unknown(status.message().into())));
+            } else {
+                let _ = reply.send(Err(status.into()));
+            }
+        }
+        match cause {
+            Some(status) => self.send_again(again, &status),
+            None => self.retry = Retry::new(),
+        }
+        let node = self.call.as_ref().map(|call| call.node);
+        self.leader =
+            self.nodes.position(&response.leader).filter(|leader| Some(*leader) != node && self.nodes.trusts(*leader));
+        Ok(())
+    }
+
+    fn fail_over(&mut self, status: &Status) {
+        tracing::debug!(%status, "the commit stream broke");
+        if let Some(call) = self.call.take() {
+            self.nodes.failed(call.node);
+        }
+        self.leader = None;
+        let unanswered: Vec<Message> = self.unsent.drain(..).chain(self.in_flight.drain(..)).collect();
+        unanswered.into_iter().for_each(|message| self.send_again(message, status));
+    }
+
+    fn send_again(&mut self, message: Message, cause: &Status) {
+        if message.first_sent.elapsed() < self.nodes.patience {
+            self.unsent.push_back(message);
+        } else {
+            message.replies.into_iter().for_each(|reply| drop(reply.send(Err(Error::Unknown(cause.message().into())))));
+        }
+    }
+}
+
+async fn open_call(nodes: &Nodes) -> Result<Call, Status> {
+    let (node, channel) = nodes.current();
+    let (requests, outgoing) = mpsc::channel(MESSAGES_IN_FLIGHT);
+    let opened = timeout(SILENCE, grid(channel).commit_stream(ReceiverStream::new(outgoing))).await;
+    let responses = opened.unwrap_or_else(|_| Err(no_answer())).inspect_err(|_| nodes.failed(node))?.into_inner();
+    Ok(Call { node, requests, responses })
+}
+
+async fn next_response(call: &mut Option<Call>) -> Option<Result<CommitStreamResponse, Status>> {
+    let response = call.as_mut()?.responses.message().await;
+    Some(response.and_then(|response| response.ok_or_else(|| Status::unavailable("the node ended the stream"))))
+}

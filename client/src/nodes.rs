@@ -1,0 +1,140 @@
+//! Which node to talk to, and when to give up.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tallygrid_proto::limits::MESSAGE_BYTES;
+use tallygrid_proto::transport::{self, is_transient};
+use tallygrid_proto::v1::grid_service_client::GridServiceClient;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use crate::Error;
+
+/// A node answers or says UNAVAILABLE well within this, unless it is paused or cut off.
+pub const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long to look for a server that has never answered.
+const FIRST_CONTACT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a node that failed is not returned to for being the leader.
+const DISTRUST: Duration = Duration::from_secs(30);
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+/// Short, since every pause adds to the time that a failover takes.
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+
+pub struct Nodes {
+    addresses: Vec<String>,
+    channels: Vec<Channel>,
+    current: AtomicUsize,
+    last_failures: Mutex<Vec<Option<Instant>>>,
+    ever_reached: AtomicBool,
+    pub patience: Duration,
+}
+
+impl Nodes {
+    pub fn new(addresses: impl IntoIterator<Item = impl AsRef<str>>, patience: Duration) -> Result<Self, Error> {
+        let addresses: Vec<String> = addresses.into_iter().map(|address| address.as_ref().trim().into()).collect();
+        if addresses.is_empty() {
+            return Err(Error::invalid("a client needs at least one address"));
+        }
+        let open = |address: &String| {
+            let has_port = address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+            let channel = transport::channel(address).ok().filter(|_| has_port && !address.contains('/'));
+            channel.ok_or_else(|| Error::invalid(format!("`{address}` is not an address of the form host:port")))
+        };
+        let channels = addresses.iter().map(open).collect::<Result<_, _>>()?;
+        let last_failures = Mutex::new(vec![None; addresses.len()]);
+        Ok(Self { addresses, channels, last_failures, current: 0.into(), ever_reached: false.into(), patience })
+    }
+
+    /// The node to use now, and its position for [`Nodes::failed`].
+    pub fn current(&self) -> (usize, Channel) {
+        let at = self.current.load(Relaxed);
+        (at, self.channels[at].clone())
+    }
+
+    /// Moves on from a node, unless another call has already done so.
+    pub fn failed(&self, at: usize) {
+        self.last_failures.lock()[at] = Some(Instant::now());
+        let _ = self.current.compare_exchange(at, (at + 1) % self.channels.len(), Relaxed, Relaxed);
+    }
+
+    /// The position of an address, if the user gave it. Others may not be reachable from here.
+    pub fn position(&self, address: &str) -> Option<usize> {
+        self.addresses.iter().position(|known| known == address)
+    }
+
+    /// Whether a node is worth moving to. The leader may be healthy and still be out of this client's reach.
+    pub fn trusts(&self, at: usize) -> bool {
+        self.last_failures.lock()[at].is_none_or(|failure| failure.elapsed() > DISTRUST)
+    }
+
+    pub fn prefer(&self, at: usize) {
+        self.current.store(at, Relaxed);
+    }
+
+    /// Repeats a call, on one node after another, until it has a final answer or patience runs out.
+    pub async fn call<T, F>(&self, attempt_timeout: Duration, mut call: impl FnMut(Channel) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<tonic::Response<T>, Status>>,
+    {
+        let mut retry = Retry::new();
+        loop {
+            let (at, channel) = self.current();
+            let answer = timeout(attempt_timeout, call(channel)).await.unwrap_or_else(|_| Err(no_answer()));
+            // A status that a server sent has no source; one that the transport made up does.
+            if !answer.as_ref().is_err_and(|status| std::error::Error::source(status).is_some()) {
+                self.ever_reached.store(true, Relaxed);
+            }
+            match answer {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(status) => self.before_retry(&mut retry, at, status).await?,
+            }
+        }
+    }
+
+    /// Gives up with the error that `status` stands for, or waits and leaves the best node current.
+    pub async fn before_retry(&self, retry: &mut Retry, at: usize, status: Status) -> Result<(), Error> {
+        if !is_transient(&status) || retry.started.elapsed() >= self.patience {
+            return Err(status.into());
+        }
+        let tried_all = retry.attempts >= self.channels.len();
+        if !self.ever_reached.load(Relaxed) && tried_all && retry.started.elapsed() >= FIRST_CONTACT_PATIENCE {
+            return Err(Error::NoServer(self.addresses.join(", ")));
+        }
+        tracing::debug!(address = self.addresses[at], %status, "trying again");
+        // A full grid is as full on any other node.
+        if status.code() != Code::ResourceExhausted {
+            self.failed(at);
+        }
+        retry.pause().await;
+        Ok(())
+    }
+}
+
+/// The attempts that one call has made.
+pub struct Retry {
+    started: Instant,
+    attempts: usize,
+}
+
+impl Retry {
+    pub fn new() -> Self {
+        Self { started: Instant::now(), attempts: 0 }
+    }
+
+    pub async fn pause(&mut self) {
+        let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.attempts.min(8)));
+        self.attempts += 1;
+        sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
+    }
+}
+
+pub fn no_answer() -> Status {
+    Status::deadline_exceeded("the node did not answer in time")
+}
+
+pub fn grid(channel: Channel) -> GridServiceClient<Channel> {
+    GridServiceClient::new(channel).max_decoding_message_size(MESSAGE_BYTES)
+}

@@ -1,0 +1,117 @@
+use std::time::Duration;
+
+use bytes::Bytes;
+use tallygrid_proto::limits::MESSAGE_BYTES;
+use tallygrid_proto::v1::stream_service_client::StreamServiceClient;
+use tallygrid_proto::v1::{
+    AppendRequest, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest, OpenProducerRequest,
+    ReleaseRequest,
+};
+use tokio::sync::Mutex;
+use tonic::Code;
+use tonic::transport::Channel;
+
+use crate::nodes::ATTEMPT_TIMEOUT;
+use crate::{Client, Error};
+
+/// One partition of a stream. Keep it for further appends: the first one opens a producer.
+pub struct Partition {
+    client: Client,
+    stream: String,
+    partition: u32,
+    /// The producer and the last sequence number used.
+    producer: Mutex<Option<(u64, u64)>>,
+}
+
+impl Client {
+    /// A partition of a stream, below the count that [`Client::status`] reports.
+    pub fn partition(&self, stream: &str, partition: u32) -> Partition {
+        Partition { client: self.clone(), stream: stream.into(), partition, producer: Mutex::new(None) }
+    }
+}
+
+impl Partition {
+    /// Appends records, together and once, and returns the first one's offset. Waits while the partition is full.
+    ///
+    /// Appends that are in flight together may land in any order. Nothing was appended if this fails, unless the error
+    /// [`is_unknown`](Error::is_unknown).
+    pub async fn append(&self, records: Vec<Bytes>) -> Result<u64, Error> {
+        let (producer, sequence) = self.next_id().await?;
+        let request =
+            AppendRequest { stream: self.stream.clone(), partition: self.partition, producer, sequence, records };
+        let append = |channel| {
+            let request = request.clone();
+            async { streams(channel).append(request).await }
+        };
+        match self.client.call(append).await {
+            Ok(response) => Ok(response.offset),
+            Err(Error::Unavailable(cause)) => Err(Error::Unknown(cause)),
+            Err(Error::Refused(status)) if status.code() == Code::FailedPrecondition => {
+                self.producer.lock().await.take_if(|(current, _)| *current == producer);
+                Err(Error::Unknown(status.message().into()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// About `max_bytes` of records from `offset` on, or none if none arrives within `wait`.
+    pub async fn fetch(&self, offset: u64, max_bytes: u32, wait: Duration) -> Result<FetchResponse, Error> {
+        let wait_ms = wait.as_millis().try_into().unwrap_or(u32::MAX);
+        let fetch = |channel| async move {
+            let request =
+                FetchRequest { stream: self.stream.clone(), partition: self.partition, offset, max_bytes, wait_ms };
+            streams(channel).fetch(request).await
+        };
+        self.client.call_within(ATTEMPT_TIMEOUT.saturating_add(wait), fetch).await
+    }
+
+    /// Says that `consumer` needs no record before `offset`, and returns where its hold now stands. Register every
+    /// consumer before any of them moves on: records before the slowest hold are trimmed.
+    pub async fn hold(&self, consumer: &str, offset: u64) -> Result<u64, Error> {
+        let hold = |channel| async move {
+            let request = HoldRequest {
+                stream: self.stream.clone(),
+                partition: self.partition,
+                consumer: consumer.into(),
+                offset,
+            };
+            streams(channel).hold(request).await
+        };
+        Ok(self.client.call(hold).await?.offset)
+    }
+
+    /// Forgets a consumer.
+    pub async fn release(&self, consumer: &str) -> Result<(), Error> {
+        let release = |channel| async move {
+            let request =
+                ReleaseRequest { stream: self.stream.clone(), partition: self.partition, consumer: consumer.into() };
+            streams(channel).release(request).await
+        };
+        self.client.call(release).await.map(drop)
+    }
+
+    /// The partition's extent and consumers, including every change that was answered before the call.
+    pub async fn describe(&self) -> Result<DescribeResponse, Error> {
+        let describe = |channel| async move {
+            streams(channel).describe(DescribeRequest { stream: self.stream.clone(), partition: self.partition }).await
+        };
+        self.client.call(describe).await
+    }
+
+    async fn next_id(&self) -> Result<(u64, u64), Error> {
+        let mut current = self.producer.lock().await;
+        let (producer, last_sequence) = match *current {
+            Some(id) => id,
+            None => {
+                let request = OpenProducerRequest { partition: self.partition };
+                let open = |channel| async move { streams(channel).open_producer(request).await };
+                (self.client.call(open).await?.producer, 0)
+            }
+        };
+        Ok(*current.insert((producer, last_sequence + 1)))
+    }
+}
+
+fn streams(channel: Channel) -> StreamServiceClient<Channel> {
+    StreamServiceClient::new(channel).max_decoding_message_size(MESSAGE_BYTES)
+}

@@ -1,0 +1,31 @@
+//! The gRPC API of tallygrid: the code generated from `tallygrid/v1/*.proto`, and the limits and transport settings
+//! that both ends of a connection share.
+
+pub mod limits;
+pub mod transport;
+
+/// Messages, clients and servers of the `tallygrid.v1` package.
+#[allow(clippy::doc_overindented_list_items, clippy::doc_lazy_continuation)] // the comments are written for .proto files
+#[cfg(not(doctest))]
+pub mod v1 {
+    tonic::include_proto!("tallygrid.v1");
+}
+
+/// `CommitStreamRequest` with each batch left encoded, which is the same on the wire. Batches travel like this from the
+/// client's builder to the sequencer's log.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct EncodedBatches {
+    #[prost(bytes = "bytes", repeated, tag = "1")]
+    pub batches: Vec<bytes::Bytes>,
+}
+
+/// The numbers of the fields of `CommitRequest`, for the code that writes and reads batches without building one.
+pub mod commit_field {
+    pub const SESSION: u32 = 1;
+    pub const SEQUENCE: u32 = 2;
+    pub const GUARD: u32 = 3;
+    pub const DELETE: u32 = 4;
+    pub const COUNTER_DELETE: u32 = 5;
+    pub const PUT: u32 = 6;
+    pub const INCREMENT: u32 = 7;
+}

@@ -1,0 +1,14 @@
+//! The limits that the .proto files state.
+
+pub const KEY_BYTES: usize = 1024;
+pub const VALUE_BYTES: usize = 1 << 20;
+/// One encoded batch, or one append to a stream.
+pub const BATCH_BYTES: usize = 8 << 20;
+/// Keys in one read.
+pub const READ_KEYS: usize = 100_000;
+/// The keys and values in the answer to one read.
+pub const READ_BYTES: usize = 64 << 20;
+/// The name of a stream or of a consumer.
+pub const NAME_BYTES: usize = 255;
+/// Any gRPC message. It leaves room around the largest read.
+pub const MESSAGE_BYTES: usize = READ_BYTES + (8 << 20);

@@ -1,0 +1,45 @@
+//! HTTP/2 settings for every tallygrid client and server, and what a failed call means.
+
+use std::time::Duration;
+
+use tonic::transport::{Channel, Endpoint, Server};
+use tonic::{Code, Status};
+
+const STREAM_WINDOW_BYTES: u32 = 8 << 20;
+/// Far above a stream's window, so that one unread stream cannot starve the others, and so that h2 does not take many
+/// small unread frames for an attack and close the connection.
+const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
+const FRAME_BYTES: u32 = 1 << 20;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(5);
+/// Every call that a client gives up on is a reset, and a failover gives up on many at once.
+const PENDING_RESETS: usize = 4096;
+
+/// A channel to `host:port`, which connects on first use and again after a break.
+pub fn channel(address: &str) -> Result<Channel, tonic::transport::Error> {
+    Ok(Endpoint::from_shared(format!("http://{address}"))?
+        .connect_timeout(CONNECT_TIMEOUT)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
+        .keep_alive_timeout(KEEPALIVE_TIMEOUT)
+        .connect_lazy())
+}
+
+/// A server with the matching settings. One that is given its own listener must set `TCP_NODELAY` on it.
+pub fn server() -> Server {
+    Server::builder()
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .http2_keepalive_interval(Some(KEEPALIVE_INTERVAL * 5))
+        .http2_max_pending_accept_reset_streams(Some(PENDING_RESETS))
+}
+
+/// Whether the same call may succeed if it is sent again unchanged.
+pub fn is_transient(status: &Status) -> bool {
+    use Code::*;
+    matches!(status.code(), Unavailable | DeadlineExceeded | Cancelled | ResourceExhausted | Unknown | Internal)
+}
