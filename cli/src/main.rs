@@ -1,1 +1,88 @@
-fn main() {}
+//! The `tallygrid` command: argument parsing, wiring and output. Each group of commands has a module.
+
+mod connect;
+mod exit;
+mod logs;
+mod output;
+mod status;
+
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use output::{Format, Rows};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A replicated in-memory grid, with exact live totals for meter readings.
+#[derive(Parser)]
+#[command(name = "tallygrid", version, after_help = exit::HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+    #[command(flatten)]
+    logs: logs::Logs,
+}
+
+/// Options that every command takes, before or after its name.
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+struct Global {
+    /// The servers to talk to, separated by commas
+    #[arg(long, global = true, env = "TALLYGRID_ADDR", value_name = "HOST:PORT", value_delimiter = ',')]
+    #[arg(default_value = connect::DEFAULT_ADDRESS)]
+    addr: Vec<String>,
+    /// How to print results
+    #[arg(long, global = true, value_enum, default_value_t)]
+    format: Format,
+}
+
+impl Global {
+    /// Starts a result with these columns on standard output.
+    fn rows(&self, columns: &[impl AsRef<str>]) -> Rows {
+        Rows::to_stdout(self.format, columns)
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Say whether the system is ready; exits 0 once it is
+    Status,
+}
+
+impl Command {
+    async fn run(self, global: &Global) -> anyhow::Result<()> {
+        match self {
+            Self::Status => status::run(global).await,
+        }
+    }
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Cli { command, global, logs } = Cli::parse();
+    logs.install(false);
+    exit::report(command.run(&global).await)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn no_two_options_clash() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn global_options_may_follow_the_command() {
+        let cli = Cli::parse_from(["tallygrid", "status", "--addr", "a:1,b:2", "--format", "csv"]);
+        assert_eq!(cli.global.addr, ["a:1", "b:2"]);
+        assert_eq!(cli.global.format, Format::Csv);
+    }
+}
