@@ -1,0 +1,125 @@
+//! What the processes of a pipeline tell each other through the grid: leases, and which stages are paused.
+//!
+//! A process has one watch and one lease, however many stages it runs. One that is alone writes nothing.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tallygrid_client::{Batch, Client, KeyRange};
+use tallygrid_proto::v1::CommittedBatch;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::leases::{Lease, Peers};
+
+const PREFIX: &str = "runtime/";
+const LEASES: &str = "runtime/lease/";
+const PAUSED: &str = "runtime/paused/";
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+/// The grid may be stopping too, and a lease runs out by itself.
+const LEAVE_PATIENCE: Duration = Duration::from_millis(200);
+
+pub struct Coordinator {
+    instance: String,
+    grid: Client,
+    /// The stages whose partitions this process shares in.
+    shared_stages: watch::Sender<BTreeSet<String>>,
+    /// `None` until the grid has answered.
+    pub view: watch::Sender<Option<View>>,
+}
+
+#[derive(Clone)]
+pub struct View {
+    pub peers: Peers,
+    pub paused: BTreeSet<String>,
+}
+
+impl Coordinator {
+    pub fn new(instance: &str, grid: Client) -> Self {
+        Self { instance: instance.into(), grid, shared_stages: Default::default(), view: Default::default() }
+    }
+
+    pub fn instance(&self) -> &str {
+        &self.instance
+    }
+
+    pub fn share_in(&self, stage: &str) {
+        self.shared_stages.send_if_modified(|stages| stages.insert(stage.into()));
+    }
+
+    pub async fn run(&self) -> anyhow::Result<()> {
+        let (version, mut view) = self.read_view().await?;
+        let mut changes = self.grid.watch(PREFIX, Some(version)).await?;
+        let mut stages = self.shared_stages.subscribe();
+        let incarnation = fastrand::u64(..);
+        let mut renewal_due = Instant::now() + RENEWAL_INTERVAL;
+        let mut must_renew = true;
+        let mut batch = Batch::new();
+        loop {
+            self.view.send_replace(Some(view.clone()));
+            if must_renew {
+                let lease = Lease { incarnation, stages: stages.borrow_and_update().clone() };
+                batch.put(&lease_key(&self.instance), serde_json::to_vec(&lease)?);
+                self.grid.commit(std::mem::take(&mut batch)).await?;
+                renewal_due = Instant::now() + RENEWAL_INTERVAL;
+            }
+            must_renew = tokio::select! {
+                biased;
+                change = changes.next() => self.apply(&mut view, change?),
+                _ = stages.changed() => true,
+                () = sleep_until(renewal_due), if !view.peers.is_empty() => {
+                    for instance in view.peers.renewed() {
+                        tracing::info!(instance, "a lease ran out");
+                        batch.delete(&lease_key(&instance));
+                    }
+                    true
+                }
+            };
+        }
+    }
+
+    pub async fn leave(&self) {
+        if self.view.borrow().is_some() {
+            let mut batch = Batch::new();
+            batch.delete(&lease_key(&self.instance));
+            let _ = timeout(LEAVE_PATIENCE, self.grid.commit(batch)).await;
+        }
+    }
+
+    async fn read_view(&self) -> anyhow::Result<(u64, View)> {
+        let (version, rows) = self.grid.list_values(&KeyRange::prefix(PREFIX)).await?;
+        let leases = rows.iter().filter_map(|(key, value)| self.peer_lease(key, value));
+        let paused = rows.iter().filter_map(|(key, _)| key.strip_prefix(PAUSED)).map(String::from).collect();
+        Ok((version, View { peers: Peers::found(leases), paused }))
+    }
+
+    /// Returns whether this process must renew its lease at once.
+    fn apply(&self, view: &mut View, change: CommittedBatch) -> bool {
+        let mut must_renew = false;
+        for key in &change.deletes {
+            if let Some(instance) = key.strip_prefix(LEASES) {
+                must_renew |= instance == self.instance;
+                view.peers.left(instance);
+            } else if let Some(stage) = key.strip_prefix(PAUSED) {
+                view.paused.remove(stage);
+            }
+        }
+        for put in &change.puts {
+            if let Some((instance, lease)) = self.peer_lease(&put.key, &put.value) {
+                must_renew |= view.peers.heard(&instance, lease);
+            } else if let Some(stage) = put.key.strip_prefix(PAUSED) {
+                view.paused.insert(stage.into());
+            }
+        }
+        must_renew
+    }
+
+    fn peer_lease(&self, key: &str, value: &[u8]) -> Option<(String, Lease)> {
+        let instance = key.strip_prefix(LEASES).filter(|instance| *instance != self.instance)?;
+        Some((instance.into(), serde_json::from_slice(value).ok()?))
+    }
+}
+
+fn lease_key(instance: &str) -> String {
+    format!("{LEASES}{instance}")
+}

@@ -1,0 +1,87 @@
+//! Reading a stream partition at the reader's own pace.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tallygrid_client::{Error, Partition};
+use tracing::Span;
+
+use super::Stage;
+
+/// Long, since an idle reader costs one call each time. A record ends the wait at once.
+const FETCH_WAIT: Duration = Duration::from_secs(5);
+
+/// A reader of one partition. Nothing is fetched until it is asked for.
+pub struct Pull {
+    stage: Stage,
+    number: u32,
+    position: Arc<Position>,
+    next_offset: u64,
+}
+
+/// How far a reader has got, for its stage's lag.
+pub(super) struct Position {
+    pub partition: Partition,
+    /// The first record that the reader has not finished with.
+    pub offset: AtomicU64,
+    pub end_offset: AtomicU64,
+}
+
+/// Consecutive records of a partition.
+pub struct Run {
+    /// The first record's offset.
+    pub offset: u64,
+    pub records: Vec<Bytes>,
+    /// Carries the partition and the offset. Do the run's work inside it.
+    pub span: Span,
+}
+
+impl Run {
+    /// The offset after the last record.
+    pub fn end(&self) -> u64 {
+        self.offset + self.records.len() as u64
+    }
+}
+
+impl Stage {
+    /// Reads a partition from `offset` on. What it has not read counts as this stage's lag until it is dropped.
+    pub fn pull(&self, stream: &str, partition: u32, offset: u64) -> Pull {
+        let position = Arc::new(Position {
+            partition: self.0.process.grid.partition(stream, partition),
+            offset: offset.into(),
+            end_offset: offset.into(),
+        });
+        let mut positions = self.0.positions.lock();
+        positions.retain(|position| position.strong_count() > 0);
+        positions.push(Arc::downgrade(&position));
+        Pull { stage: self.clone(), number: partition, position, next_offset: offset }
+    }
+}
+
+impl Pull {
+    /// Waits for at least one record, and returns about `max_bytes` at most. Returns nothing while the stage is paused.
+    /// Safe to cancel.
+    pub async fn next(&mut self, max_bytes: u32) -> Result<Run, Error> {
+        let offset = self.next_offset;
+        self.position.offset.store(offset, Relaxed);
+        loop {
+            self.stage.unpaused().await;
+            let fetched = self.position.partition.fetch(offset, max_bytes, FETCH_WAIT).await?;
+            self.position.end_offset.fetch_max(fetched.end_offset, Relaxed);
+            // The pause may have come during the wait.
+            if !fetched.records.is_empty() && !self.stage.is_paused() {
+                let span = tracing::info_span!("run", partition = self.number, offset);
+                let run = Run { offset, records: fetched.records, span };
+                self.next_offset = run.end();
+                return Ok(run);
+            }
+        }
+    }
+
+    /// The partition, for moving a hold.
+    pub fn partition(&self) -> &Partition {
+        &self.position.partition
+    }
+}
