@@ -1,0 +1,135 @@
+//! The records of the stream `readings`.
+//!
+//! A record holds rows of one load, grouped by series, each series once and its rows in order of time:
+//!
+//! ```text
+//! format (1)  load  length of names  names, end to end
+//! for each series:   length of name  number of rows
+//!   for each row:    seconds * 16 + kind  time  value
+//! ```
+//!
+//! Numbers are varints. A time is the zigzag difference from the row before, and a value from the series' row before.
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use prost::encoding::{decode_varint, encode_varint};
+
+use super::row::{Row, RowKind};
+
+pub const STREAM: &str = "readings";
+
+const FORMAT: u8 = 1;
+const KIND_BITS: u32 = 4;
+
+/// Builds one record.
+#[derive(Default)]
+pub struct RecordWriter {
+    names: String,
+    rows: Vec<u8>,
+    time: i64,
+}
+
+impl RecordWriter {
+    /// Adds a series that the record does not hold yet. Its rows are in order of time; their offset and load are ignored.
+    pub fn push(&mut self, series: &str, rows: &[Row]) {
+        self.names.push_str(series);
+        encode_varint(series.len() as u64, &mut self.rows);
+        encode_varint(rows.len() as u64, &mut self.rows);
+        let mut value = 0;
+        for row in rows {
+            encode_varint(u64::from(row.seconds) << KIND_BITS | row.kind as u64, &mut self.rows);
+            encode_difference(&mut self.time, row.time, &mut self.rows);
+            encode_difference(&mut value, row.value, &mut self.rows);
+        }
+    }
+
+    pub fn finish(self, load: u32) -> Bytes {
+        let mut record = Vec::with_capacity(16 + self.names.len() + self.rows.len());
+        record.push(FORMAT);
+        encode_varint(load.into(), &mut record);
+        encode_varint(self.names.len() as u64, &mut record);
+        record.extend_from_slice(self.names.as_bytes());
+        record.extend_from_slice(&self.rows);
+        record.into()
+    }
+}
+
+/// Reads one record, series by series, without allocating.
+pub struct RecordReader<'a> {
+    names: &'a str,
+    rest: &'a [u8],
+    rows: Vec<Row>,
+    /// The offset and load of every row, and the time of the last one read.
+    last: Row,
+}
+
+impl<'a> RecordReader<'a> {
+    pub fn new(record: &'a [u8], offset: u64) -> Result<Self> {
+        let [FORMAT, rest @ ..] = record else { bail!("the record at offset {offset} has an unknown format") };
+        let mut rest = rest;
+        let load = decode_varint(&mut rest)?.try_into()?;
+        let names_bytes = decode_varint(&mut rest)? as usize;
+        let (names, rest) = rest.split_at_checked(names_bytes).context("a record is cut short")?;
+        Ok(Self { names: str::from_utf8(names)?, rest, rows: Vec::new(), last: Row { offset, load, ..Row::default() } })
+    }
+
+    /// The next series and its rows, of which there is at least one.
+    #[inline]
+    pub fn next_series(&mut self) -> Result<Option<(&'a str, &[Row])>> {
+        if self.rest.is_empty() {
+            return Ok(None);
+        }
+        let name_bytes = decode_varint(&mut self.rest)? as usize;
+        let (series, names) = self.names.split_at_checked(name_bytes).context("a record lacks a name")?;
+        self.names = names;
+        self.rows.clear();
+        self.last.value = 0;
+        for _ in 0..decode_varint(&mut self.rest)? {
+            let tag = decode_varint(&mut self.rest)?;
+            self.last.kind =
+                RowKind::from_number((tag % (1 << KIND_BITS)) as u8).context("a row has an unknown kind")?;
+            self.last.seconds = (tag >> KIND_BITS) as u32;
+            decode_difference(&mut self.last.time, &mut self.rest)?;
+            decode_difference(&mut self.last.value, &mut self.rest)?;
+            self.rows.push(self.last);
+        }
+        ensure!(!self.rows.is_empty(), "a record has a series without rows");
+        Ok(Some((series, &self.rows)))
+    }
+}
+
+#[inline]
+fn encode_difference(last: &mut i64, next: i64, out: &mut Vec<u8>) {
+    let difference = next.wrapping_sub(std::mem::replace(last, next));
+    encode_varint(((difference << 1) ^ (difference >> 63)).cast_unsigned(), out);
+}
+
+#[inline]
+fn decode_difference(last: &mut i64, rest: &mut &[u8]) -> Result<()> {
+    let zigzag = decode_varint(rest)?;
+    *last = last.wrapping_add((zigzag >> 1).cast_signed() ^ -(zigzag & 1).cast_signed());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_of_the_first_format_is_written_and_read() {
+        let row = |kind, time, value, seconds| Row { time, value, offset: 9, load: 3, seconds, kind };
+        let first = [row(RowKind::Register, 10, 5, 0), row(RowKind::Void, 12, -1, 0)];
+        let second = [row(RowKind::Interval, 11, 7, 4)];
+        let mut writer = RecordWriter::default();
+        writer.push("é", &first);
+        writer.push("b", &second);
+        let record = writer.finish(3);
+        assert_eq!(*record, [1, 3, 3, 0xc3, 0xa9, b'b', 2, 2, 0, 20, 10, 4, 4, 11, 1, 1, 65, 1, 14]);
+
+        let mut reader = RecordReader::new(&record, 9).unwrap();
+        assert_eq!(reader.next_series().unwrap(), Some(("é", &first[..])));
+        assert_eq!(reader.next_series().unwrap(), Some(("b", &second[..])));
+        assert_eq!(reader.next_series().unwrap(), None);
+        assert!(RecordReader::new(&record[..8], 9).unwrap().next_series().is_err());
+    }
+}
