@@ -1,0 +1,85 @@
+//! Asks the nodes how they are.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::join_all;
+use tallygrid_proto::transport;
+use tallygrid_proto::v1::cluster_service_client::ClusterServiceClient;
+use tallygrid_proto::v1::{StatusRequest, StatusResponse};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{Cluster, Fault, PATIENCE, POLL};
+
+/// A node that has no quorum says so well within this.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
+pub const SEQUENCER: &str = "sequencer";
+
+impl Cluster {
+    /// One node's own view, with a digest of each replica if asked.
+    pub async fn status(&self, node: u32, digests: bool) -> Result<StatusResponse> {
+        ensure!(!self.faults()?.contains(&Fault::Pause(node)), "node {node} is paused");
+        let mut client = ClusterServiceClient::new(transport::channel(self.address(node))?);
+        let answer = timeout(STATUS_TIMEOUT, client.status(StatusRequest { digests })).await;
+        let answer = answer.ok().and_then(Result::ok).with_context(|| format!("node {node} does not answer"))?;
+        Ok(answer.into_inner())
+    }
+
+    /// The views of the nodes that answer.
+    pub async fn statuses(&self, digests: bool) -> Vec<StatusResponse> {
+        join_all(self.nodes().map(|node| self.status(node, digests))).await.into_iter().flatten().collect()
+    }
+
+    /// The node that orders writes, as soon as there is one.
+    pub async fn leader(&self) -> Result<u32> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            if let Some(leader) = self.current_leader().await {
+                return Ok(leader);
+            }
+            ensure!(Instant::now() < deadline, "the cluster has no leader");
+            sleep(POLL).await;
+        }
+    }
+
+    /// The node that orders writes just now.
+    pub async fn current_leader(&self) -> Option<u32> {
+        leader_of(&self.statuses(false).await, SEQUENCER)
+    }
+
+    /// Waits until every process that has not been killed or paused says that it is ready.
+    pub async fn wait_ready(&self) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        let faults = self.faults()?;
+        let is_spared =
+            |&number: &u32| !faults.contains(&Fault::Kill(number)) && !faults.contains(&Fault::Pause(number));
+        let spared: Vec<u32> = self.processes().filter(is_spared).collect();
+        for &number in &spared {
+            while let Err(reason) = self.check_ready(number).await {
+                spared.iter().try_for_each(|&number| self.ensure_running(number))?;
+                if Instant::now() > deadline {
+                    bail!("node {number} is not ready after {PATIENCE:?}: {reason}");
+                }
+                sleep(POLL).await;
+            }
+        }
+        spared.iter().try_for_each(|&number| self.ensure_running(number))
+    }
+
+    async fn check_ready(&self, number: u32) -> Result<()> {
+        if self.nodes().contains(&number) {
+            let status = self.status(number, false).await?;
+            ensure!(status.ready, status.reason);
+        }
+        Ok(())
+    }
+}
+
+/// The node that leads a group: of those that claim to, the one that the most others follow in the latest term.
+pub fn leader_of(statuses: &[StatusResponse], group: &str) -> Option<u32> {
+    let views = || statuses.iter().flat_map(|status| status.replicas.iter().map(|replica| (status.node, replica)));
+    let views = || views().filter(|(_, replica)| replica.group == group);
+    let followers = |leader| views().filter(|(_, replica)| replica.leader == leader).count();
+    let claims = views().filter(|(node, replica)| replica.leader == *node);
+    claims.max_by_key(|(node, replica)| (replica.term, followers(*node))).map(|(node, _)| node)
+}
