@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tallygrid_client::{Batch, Client, KeyRange};
+use tallygrid_client::{Batch, Client, Error, KeyRange};
 use tallygrid_proto::v1::CommittedBatch;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -22,8 +22,8 @@ const LEAVE_PATIENCE: Duration = Duration::from_millis(200);
 pub struct Coordinator {
     instance: String,
     grid: Client,
-    /// The stages whose partitions this process shares in.
-    shared_stages: watch::Sender<BTreeSet<String>>,
+    /// The names of the work that this process takes a share of.
+    shares: watch::Sender<BTreeSet<String>>,
     /// `None` until the grid has answered.
     pub view: watch::Sender<Option<View>>,
 }
@@ -36,21 +36,36 @@ pub struct View {
 
 impl Coordinator {
     pub fn new(instance: &str, grid: Client) -> Self {
-        Self { instance: instance.into(), grid, shared_stages: Default::default(), view: Default::default() }
+        Self { instance: instance.into(), grid, shares: Default::default(), view: Default::default() }
     }
 
     pub fn instance(&self) -> &str {
         &self.instance
     }
 
-    pub fn share_in(&self, stage: &str) {
-        self.shared_stages.send_if_modified(|stages| stages.insert(stage.into()));
+    pub fn share_in(&self, work: &str) {
+        self.shares.send_if_modified(|shares| shares.insert(work.into()));
+    }
+
+    pub async fn set_paused(&self, stage: &str, paused: bool) -> Result<(), Error> {
+        let (key, mut batch) = (format!("{PAUSED}{stage}"), Batch::new());
+        if paused {
+            batch.put(&key, "")
+        } else {
+            batch.delete(&key)
+        };
+        self.grid.commit(batch).await?;
+        // So that the caller, on asking this process next, finds it done.
+        let mut views = self.view.subscribe();
+        let applied = views.wait_for(|view| view.as_ref().is_some_and(|view| view.paused.contains(stage) == paused));
+        let _ = timeout(RENEWAL_INTERVAL, applied).await;
+        Ok(())
     }
 
     pub async fn run(&self) -> anyhow::Result<()> {
         let (version, mut view) = self.read_view().await?;
         let mut changes = self.grid.watch(PREFIX, Some(version)).await?;
-        let mut stages = self.shared_stages.subscribe();
+        let mut shares = self.shares.subscribe();
         let incarnation = fastrand::u64(..);
         let mut renewal_due = Instant::now() + RENEWAL_INTERVAL;
         let mut must_renew = true;
@@ -58,7 +73,7 @@ impl Coordinator {
         loop {
             self.view.send_replace(Some(view.clone()));
             if must_renew {
-                let lease = Lease { incarnation, stages: stages.borrow_and_update().clone() };
+                let lease = Lease { incarnation, shares: shares.borrow_and_update().clone() };
                 batch.put(&lease_key(&self.instance), serde_json::to_vec(&lease)?);
                 self.grid.commit(std::mem::take(&mut batch)).await?;
                 renewal_due = Instant::now() + RENEWAL_INTERVAL;
@@ -66,7 +81,7 @@ impl Coordinator {
             must_renew = tokio::select! {
                 biased;
                 change = changes.next() => self.apply(&mut view, change?),
-                _ = stages.changed() => true,
+                _ = shares.changed() => true,
                 () = sleep_until(renewal_due), if !view.peers.is_empty() => {
                     for instance in view.peers.renewed() {
                         tracing::info!(instance, "a lease ran out");

@@ -17,8 +17,8 @@ const SILENT_RENEWALS: u32 = 3;
 pub struct Lease {
     /// Differs each time that the instance joins.
     pub incarnation: u64,
-    /// The stages whose partitions the instance shares in.
-    pub stages: BTreeSet<String>,
+    /// The names of the work that the instance takes a share of.
+    pub shares: BTreeSet<String>,
 }
 
 /// The other instances.
@@ -50,16 +50,20 @@ impl Peers {
         self.leases.extract_if(.., |_, (_, silence)| *silence >= SILENT_RENEWALS).map(|(name, _)| name).collect()
     }
 
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.leases.keys().cloned()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.leases.is_empty()
     }
 
-    /// Whether `instance`, which runs `stage`, owns a partition of it. Partitions are dealt out in turn, and each stage
-    /// starts the deal at another instance.
-    pub fn owns(&self, instance: &str, stage: &str, partition: u32) -> bool {
-        let rivals = || self.leases.iter().filter(|(_, (lease, _))| lease.stages.contains(stage));
+    /// Whether `instance`, which shares in `work`, owns a partition of it. Partitions are dealt out in turn, and the
+    /// name of the work picks who gets the first.
+    pub fn owns(&self, instance: &str, work: &str, partition: u32) -> bool {
+        let rivals = || self.leases.iter().filter(|(_, (lease, _))| lease.shares.contains(work));
         let rank = rivals().filter(|(name, _)| name.as_str() < instance).count() as u64;
-        let turn = (xxh3_64(stage.as_bytes()) >> 32) + u64::from(partition);
+        let turn = (xxh3_64(work.as_bytes()) >> 32) + u64::from(partition);
         turn % (rivals().count() as u64 + 1) == rank
     }
 }
@@ -68,8 +72,8 @@ impl Peers {
 mod tests {
     use super::*;
 
-    fn lease(stage: &str) -> Lease {
-        Lease { incarnation: 1, stages: [stage.to_owned()].into() }
+    fn lease(work: &str) -> Lease {
+        Lease { incarnation: 1, shares: [work.to_owned()].into() }
     }
 
     #[test]

@@ -10,21 +10,33 @@
 
 mod backoff;
 mod coordinator;
+mod dead_letters;
+mod export;
 mod leases;
 mod metrics;
+mod pool;
 mod pull;
 mod queue;
+mod service;
 mod stage;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures::future::join_all;
 use parking_lot::Mutex;
 use tallygrid_client::Client;
+use tallygrid_proto::v1::StageStats;
+use tallygrid_proto::v1::stage_service_server::StageServiceServer;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tonic::service::RoutesBuilder;
 
 pub use backoff::Backoff;
+pub use dead_letters::Rejected;
+pub use export::metrics_routes;
+pub use pool::{Done, Job, Pool, PoolSize};
 pub use pull::{Pull, Run};
 pub use queue::{BatchLimit, Receiver, Sender};
 pub use stage::Stage;
@@ -74,6 +86,21 @@ impl Runtime {
 
     pub fn instance(&self) -> &str {
         self.process.coordinator.instance()
+    }
+
+    /// The other live processes that run stages.
+    pub fn peers(&self) -> Vec<String> {
+        self.process.coordinator.view.borrow().iter().flat_map(|view| view.peers.names()).collect()
+    }
+
+    pub fn add_services(&self, routes: &mut RoutesBuilder) {
+        routes.add_service(StageServiceServer::new(self.clone()));
+    }
+
+    /// Every stage's figures, with the crashes of the last `window`.
+    pub async fn stats(&self, window: Duration) -> Vec<StageStats> {
+        let stages: Vec<Stage> = self.stages.lock().values().cloned().collect();
+        join_all(stages.iter().map(|stage| stage.stats(window))).await
     }
 
     /// Cancelled when the process is to stop. Supervised tasks need not look at it: they are dropped.

@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tallygrid_client::{Error, Partition};
+use tokio::time::timeout;
 use tracing::Span;
 
 use super::Stage;
 
 /// Long, since an idle reader costs one call each time. A record ends the wait at once.
 const FETCH_WAIT: Duration = Duration::from_secs(5);
+/// Figures are wanted most when the grid is in trouble, so they do not wait long for it.
+const LAG_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A reader of one partition. Nothing is fetched until it is asked for.
 pub struct Pull {
@@ -23,14 +26,15 @@ pub struct Pull {
 
 /// How far a reader has got, for its stage's lag.
 pub(super) struct Position {
-    pub partition: Partition,
+    partition: Partition,
     /// The first record that the reader has not finished with.
-    pub offset: AtomicU64,
-    pub end_offset: AtomicU64,
+    offset: AtomicU64,
+    end_offset: AtomicU64,
 }
 
 /// Consecutive records of a partition.
 pub struct Run {
+    pub partition: u32,
     /// The first record's offset.
     pub offset: u64,
     pub records: Vec<Bytes>,
@@ -42,6 +46,26 @@ impl Run {
     /// The offset after the last record.
     pub fn end(&self) -> u64 {
         self.offset + self.records.len() as u64
+    }
+
+    /// The same records as runs of at most `size`.
+    pub fn chunks(&self, size: usize) -> impl Iterator<Item = Run> {
+        let offsets = (self.offset..).step_by(size);
+        self.records.chunks(size).zip(offsets).map(|(records, offset)| Run::new(self.partition, offset, records.into()))
+    }
+
+    fn new(partition: u32, offset: u64, records: Vec<Bytes>) -> Self {
+        Self { partition, offset, records, span: tracing::info_span!("run", partition, offset) }
+    }
+}
+
+impl Position {
+    /// Asks the grid where the partition ends, since a reader that is paused or stuck does not know.
+    pub async fn lag(&self) -> u64 {
+        if let Ok(Ok(extent)) = timeout(LAG_PATIENCE, self.partition.describe()).await {
+            self.end_offset.fetch_max(extent.end_offset, Relaxed);
+        }
+        self.end_offset.load(Relaxed).saturating_sub(self.offset.load(Relaxed))
     }
 }
 
@@ -72,8 +96,7 @@ impl Pull {
             self.position.end_offset.fetch_max(fetched.end_offset, Relaxed);
             // The pause may have come during the wait.
             if !fetched.records.is_empty() && !self.stage.is_paused() {
-                let span = tracing::info_span!("run", partition = self.number, offset);
-                let run = Run { offset, records: fetched.records, span };
+                let run = Run::new(self.number, offset, fetched.records);
                 self.next_offset = run.end();
                 return Ok(run);
             }

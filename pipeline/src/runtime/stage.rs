@@ -2,13 +2,15 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
+use futures::future::join_all;
 use parking_lot::Mutex;
+use tallygrid_proto::v1::StageStats;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 use tracing::Instrument;
@@ -26,7 +28,10 @@ pub(super) struct State {
     pub process: Arc<Process>,
     pub metrics: Mutex<Metrics>,
     pub queue_depth: Arc<AtomicUsize>,
+    pub pool_size: AtomicUsize,
     pub positions: Mutex<Vec<Weak<Position>>>,
+    /// The latest failure of something that a task is still waiting for.
+    waiting: Mutex<Weak<String>>,
 }
 
 impl Stage {
@@ -36,7 +41,9 @@ impl Stage {
             process,
             metrics: Mutex::default(),
             queue_depth: Arc::default(),
+            pool_size: AtomicUsize::default(),
             positions: Mutex::default(),
+            waiting: Mutex::default(),
         }))
     }
 
@@ -50,10 +57,8 @@ impl Stage {
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let (stage, process) = (self.clone(), &self.0.process);
-        let task = async move { stage.keep_running(start).await };
-        let task = task.instrument(tracing::info_span!(parent: None, "stage", name = self.name()));
-        process.tasks.spawn(process.stop.clone().run_until_cancelled_owned(task));
+        let stage = self.clone();
+        self.spawn(async move { stage.keep_running(start).await });
     }
 
     /// Shares the grid's partitions among the processes that call this for a stage of the same name, and supervises
@@ -69,7 +74,7 @@ impl Stage {
                 let mut tasks = JoinSet::new();
                 for partition in 0..stage.0.process.grid.status().await?.partitions {
                     let (stage, start) = (stage.clone(), start.clone());
-                    let task = async move { stage.while_owner(partition, || start(partition)).await };
+                    let task = async move { stage.while_owner(stage.name(), partition, || start(partition)).await };
                     tasks.spawn(task.instrument(tracing::info_span!("owner", partition)));
                 }
                 tasks.join_all().await;
@@ -78,14 +83,28 @@ impl Stage {
         });
     }
 
+    /// Supervises `start()` in just one of the processes that name the same `work`.
+    pub fn own<F>(&self, work: String, start: impl Fn() -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let stage = self.clone();
+        self.spawn(async move { stage.while_owner(&work, 0, start).await });
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let task = task.instrument(tracing::info_span!(parent: None, "stage", name = self.name()));
+        self.0.process.tasks.spawn(self.0.process.stop.clone().run_until_cancelled_owned(task));
+    }
+
     /// Supervises `start()` whenever this process owns the partition, and never returns.
-    pub async fn while_owner<F>(&self, partition: u32, start: impl Fn() -> F)
+    async fn while_owner<F>(&self, work: &str, partition: u32, start: impl Fn() -> F)
     where
         F: Future<Output = Result<()>>,
     {
         let coordinator = &self.0.process.coordinator;
-        coordinator.share_in(self.name());
-        let owns = |view: &View| view.peers.owns(coordinator.instance(), self.name(), partition);
+        coordinator.share_in(work);
+        let owns = |view: &View| view.peers.owns(coordinator.instance(), work, partition);
         loop {
             self.until(owns).await;
             tracing::debug!("took the partition");
@@ -96,8 +115,12 @@ impl Stage {
         }
     }
 
-    /// Does the work for one batch of `messages`, and records its size and time. They count as passed on if it succeeds.
+    /// Does the work for one batch of `messages` once the stage is not paused, and records its size and time. They count
+    /// as passed on if it succeeds.
     pub async fn measure<T, E>(&self, messages: usize, work: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        if self.is_paused() {
+            self.unpaused().await;
+        }
         let started = Instant::now();
         let result = work.await;
         self.record(messages, if result.is_ok() { messages } else { 0 }, started.elapsed());
@@ -109,7 +132,44 @@ impl Stage {
         self.0.metrics.lock().batch(messages_in, messages_out, took);
     }
 
-    /// Returns once the stage is not paused. [`Pull`](super::Pull) calls it; a stage with another input does so itself.
+    /// Repeats a call to something outside, such as a database, with back-off until it succeeds. Meanwhile the stage
+    /// shows as waiting, and takes no more input.
+    pub async fn patiently<T, F: Future<Output = Result<T>>>(&self, mut call: impl FnMut() -> F) -> T {
+        let mut backoff = Backoff::default();
+        let mut last_cause: Option<Arc<String>> = None;
+        loop {
+            let cause = match call().await {
+                Ok(answer) => {
+                    last_cause.inspect(|_| tracing::info!("resuming"));
+                    return answer;
+                }
+                Err(error) => Arc::new(format!("{error:#}")),
+            };
+            if last_cause.as_ref() != Some(&cause) {
+                tracing::warn!("waiting: {cause}");
+            }
+            *self.0.waiting.lock() = Arc::downgrade(&cause);
+            last_cause = Some(cause);
+            backoff.pause().await;
+        }
+    }
+
+    pub(super) async fn stats(&self, window: Duration) -> StageStats {
+        let positions: Vec<_> = self.0.positions.lock().iter().filter_map(Weak::upgrade).collect();
+        let lag = join_all(positions.iter().map(|position| position.lag())).await.into_iter().sum();
+        let counted = self.0.metrics.lock().stats(window);
+        StageStats {
+            stage: self.name().into(),
+            paused: self.is_paused(),
+            waiting: self.0.waiting.lock().upgrade().map(|cause| cause.to_string()).unwrap_or_default(),
+            lag,
+            queue_depth: self.0.queue_depth.load(Relaxed) as u64,
+            pool_size: self.0.pool_size.load(Relaxed) as u64,
+            ..counted
+        }
+    }
+
+    /// Returns once the stage is not paused.
     pub async fn unpaused(&self) {
         self.until(|view| !view.paused.contains(self.name())).await;
     }
