@@ -1,3 +1,4 @@
 
 pub mod metering;
 pub mod runtime;
+pub mod store;
