@@ -1,8 +1,10 @@
 //! The `tallygrid` command: argument parsing, wiring and output. Each group of commands has a module.
 
 mod connect;
+mod demo;
 mod exit;
 mod logs;
+mod metering;
 mod output;
 mod status;
 
@@ -49,13 +51,19 @@ impl Global {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start three nodes, meter a simulated city, kill the leader midway, and check the totals
+    Demo(demo::Args),
     /// Say whether the system is ready; exits 0 once it is
     Status,
+    #[command(flatten)]
+    Metering(metering::Command),
 }
 
 impl Command {
     async fn run(self, global: &Global) -> anyhow::Result<()> {
         match self {
+            Self::Demo(args) => demo::run(args, global).await,
+            Self::Metering(command) => metering::run(command, global).await,
             Self::Status => status::run(global).await,
         }
     }

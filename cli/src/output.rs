@@ -131,6 +131,14 @@ impl<W: Write> Rows<W> {
         self.write_row(row).map_err(output_error)
     }
 
+    /// Shows the rows so far at once, for a result that has no end.
+    pub fn flush(&mut self) -> anyhow::Result<()> {
+        if let Layout::Table(table) = &mut self.layout {
+            table.write_held(&mut self.out).map_err(output_error)?;
+        }
+        self.out.flush().map_err(output_error)
+    }
+
     pub fn finish(mut self) -> anyhow::Result<()> {
         self.write_end().map_err(output_error)
     }

@@ -1,4 +1,6 @@
 
+pub mod files;
 pub mod metering;
 pub mod runtime;
 pub mod store;
+pub mod tweets;

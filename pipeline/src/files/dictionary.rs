@@ -1,0 +1,147 @@
+//! A dictionary file: a row for each meter, with its members and the facts declared about it.
+
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use jiff::Timestamp;
+use tallygrid_proto::v1::MeterRow;
+
+use super::columns::{METER, meter_id, title};
+use super::input::Input;
+use super::names::{self, header_key, shown};
+use super::options::TextOptions;
+use super::spelling::Spelling;
+use super::split::Row;
+use super::table::{Step, Table};
+use super::time::Written;
+use super::zone::{Clock, NO_ZONE, Shown};
+use crate::metering::decimal;
+
+/// A dictionary in the form that `ImportMeters` takes.
+pub struct DictionaryFile {
+    /// How the text was understood.
+    pub format: String,
+    pub columns: Vec<String>,
+    pub rows: Vec<MeterRow>,
+    /// The line of each row.
+    pub lines: Vec<u64>,
+    pub refused: Vec<(u64, String)>,
+}
+
+struct CellReader {
+    spelling: Spelling,
+    clock: Option<Clock>,
+}
+
+impl DictionaryFile {
+    /// Reads every column but the `ignored` ones.
+    pub fn read(input: Input, options: &TextOptions, ignored: &[String]) -> Result<Self> {
+        let mut table = Table::open(input, &METER.wanted(&options.meter_columns))?;
+        let meter = METER.find(&table, &options.meter_columns)?;
+        let spelling = Spelling::new(options.time_format.as_ref(), options.decimal);
+        let mut reader = CellReader { spelling, clock: options.timezone.clone().map(Clock::new) };
+
+        // The first pass learns the spelling, and all the keys of JSON Lines.
+        let mut names = Vec::new();
+        loop {
+            if names.len() < table.names().len() {
+                names = table.names().iter().map(|name| header_key(name)).collect();
+            }
+            match table.step()? {
+                Step::Row(line, row) => names.iter().zip(row.cells()).for_each(|(name, cell)| {
+                    _ = reader.read(line, name, cell);
+                }),
+                Step::End => break,
+                Step::Bad(..) | Step::Pause => {}
+            }
+        }
+        reader.spelling.settle(table.reserves_commas())?;
+        let ignored = ignored.iter().map(|name| table.column(name)).collect::<Result<Vec<_>>>()?;
+        let is_read =
+            |(column, name): &(usize, String)| !name.is_empty() && !meter.contains(column) && !ignored.contains(column);
+        let columns: Vec<(usize, String)> = names.into_iter().enumerate().filter(is_read).collect();
+        for (column, _) in &columns {
+            table.named(&title(&table, *column))?;
+        }
+        ensure!(!columns.is_empty(), "a dictionary needs a named column besides the meter's: {}", table.list_columns());
+
+        let level = |&(column, _): &(usize, String)| level_name(&title(&table, column));
+        let (format, columns_named) = (table.describe(), columns.iter().map(level).collect());
+        let mut file =
+            Self { format, columns: columns_named, rows: Vec::new(), lines: Vec::new(), refused: Vec::new() };
+        let from = columns.iter().position(|(_, name)| name == "from");
+        let mut first_rows = HashMap::default();
+        table.rewind(true)?;
+        loop {
+            match table.step()? {
+                Step::Row(line, row) => match reader.read_row(line, row, &meter, &columns) {
+                    Ok(row) => {
+                        let key = (row.meter.clone(), from.map(|from| row.cells[from].clone()));
+                        let first = *first_rows.entry(key).or_insert(file.rows.len());
+                        if file.rows.get(first).is_some_and(|first| first.cells != row.cells) {
+                            let (meter, first) = (shown(&row.meter), file.lines[first]);
+                            let cause = format!("{meter} has another row on line {first}; a move needs a `from` time");
+                            file.refused.push((line, cause));
+                        } else {
+                            file.rows.push(row);
+                            file.lines.push(line);
+                        }
+                    }
+                    Err(cause) => file.refused.push((line, cause)),
+                },
+                Step::Bad(line, cause) => file.refused.push((line, cause)),
+                Step::Pause => {}
+                Step::End => return Ok(file),
+            }
+        }
+    }
+}
+
+/// Levels are named in lower case, so that `City` in one file is `city` in the next.
+pub fn level_name(name: &str) -> String {
+    names::tidy(name).to_lowercase()
+}
+
+impl CellReader {
+    fn read_row(
+        &mut self,
+        line: u64,
+        row: Row,
+        meter: &[usize],
+        columns: &[(usize, String)],
+    ) -> Result<MeterRow, String> {
+        let meter = meter_id(row, (None, meter, None), &mut String::new())?.into_owned();
+        let cell = |(column, name): &(usize, String)| self.read(line, name, super::columns::cell(row, *column)?);
+        Ok(MeterRow { meter, cells: columns.iter().map(cell).collect::<Result<_, _>>()? })
+    }
+
+    fn read(&mut self, line: u64, column: &str, cell: &[u8]) -> Result<String, String> {
+        match column {
+            _ if cell.is_empty() => Ok(String::new()),
+            "from" => self.instant(line, cell).map(|instant| instant.to_string()),
+            "rollover" | "multiplier" => self.spelling.number(line, cell).map(decimal::format),
+            "net" | "resets" => match &cell.to_ascii_lowercase()[..] {
+                b"true" | b"yes" | b"y" | b"1" => Ok("true".into()),
+                b"false" | b"no" | b"n" | b"0" => Ok("false".into()),
+                _ => Err(format!("{} under `{column}` is neither true nor false", shown(cell))),
+            },
+            _ => names::read(cell).map(String::from),
+        }
+    }
+
+    fn instant(&mut self, line: u64, cell: &[u8]) -> Result<Timestamp, String> {
+        let fault = |end: &str| format!("the time {} {end}", shown(cell));
+        let second = match self.spelling.time(line, cell)? {
+            Written::Instant(instant) => instant,
+            Written::Local(local) => {
+                let clock = self.clock.as_mut().ok_or_else(|| fault(NO_ZONE))?;
+                match clock.instants(local) {
+                    Shown::Once(instant) => instant,
+                    Shown::Never(instant) if clock.jumps_at(local) => instant,
+                    Shown::Never(_) => return Err(fault("is no such time: the clocks skip it")),
+                    Shown::Twice(..) => return Err(fault("comes twice that night: write it with its offset")),
+                }
+            }
+        };
+        Timestamp::from_second(second).map_err(|_| fault("is no such time"))
+    }
+}
