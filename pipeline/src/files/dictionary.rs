@@ -1,6 +1,6 @@
 //! A dictionary file: a row for each meter, with its members and the facts declared about it.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
 use jiff::Timestamp;
 use tallygrid_proto::v1::MeterRow;
@@ -9,6 +9,7 @@ use super::columns::{METER, meter_id, title};
 use super::input::Input;
 use super::names::{self, header_key, shown};
 use super::options::TextOptions;
+use super::readings::needs_a_flag;
 use super::spelling::Spelling;
 use super::split::Row;
 use super::table::{Step, Table};
@@ -86,6 +87,7 @@ impl DictionaryFile {
                             file.lines.push(line);
                         }
                     }
+                    Err(cause) if needs_a_flag(&cause) => bail!("line {line}: {cause}"),
                     Err(cause) => file.refused.push((line, cause)),
                 },
                 Step::Bad(line, cause) => file.refused.push((line, cause)),

@@ -23,6 +23,8 @@ mod sense;
 mod spelling;
 mod split;
 mod table;
+#[cfg(test)]
+mod tests;
 mod time;
 mod zone;
 

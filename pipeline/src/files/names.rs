@@ -4,13 +4,15 @@ use std::borrow::Cow;
 
 use unicode_normalization::UnicodeNormalization;
 
+pub(super) const NOT_UTF8: &str = "is not UTF-8: give the file's --encoding, such as windows-1252";
+
 /// A name without the spaces around it, and with accents composed, so that one typed on another system is the same.
 pub fn tidy(name: &str) -> Cow<'_, str> {
     if name.is_ascii() { name.trim_ascii().into() } else { name.trim().nfc().collect::<String>().into() }
 }
 
 pub(super) fn read(cell: &[u8]) -> Result<Cow<'_, str>, String> {
-    let not_utf8 = |_| format!("{} is not UTF-8: give the file's --encoding, such as windows-1252", shown(cell));
+    let not_utf8 = |_| format!("{} {NOT_UTF8}", shown(cell));
     str::from_utf8(cell).map(tidy).map_err(not_utf8)
 }
 

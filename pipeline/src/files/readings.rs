@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::columns::{Columns, title};
 use super::input::Input;
 use super::interval::Length;
-use super::names::shown;
+use super::names::{NOT_UTF8, shown};
 use super::options::{Kind, ReadingOptions, Stamp};
 use super::rows::{Event, RowReader};
 use super::sense::{Conflicts, Trend};
@@ -102,7 +102,7 @@ impl ReadingsFile {
                         times.push((reading.series(), reading.time));
                     }
                 }
-                Event::Refused(line, cause) if first_refusal.is_none() || cause.ends_with(NO_ZONE) => {
+                Event::Refused(line, cause) if first_refusal.is_none() || needs_a_flag(&cause) => {
                     first_refusal = Some((line, cause))
                 }
                 Event::Empty => good += 1,
@@ -121,7 +121,7 @@ impl ReadingsFile {
                 }
             }
             rows += 1;
-            if let Some((line, cause)) = first_refusal.as_ref().filter(|(_, cause)| cause.ends_with(NO_ZONE)) {
+            if let Some((line, cause)) = first_refusal.as_ref().filter(|(_, cause)| needs_a_flag(cause)) {
                 bail!("line {line}: {cause}");
             }
         };
@@ -246,4 +246,9 @@ impl ReadingsFile {
     fn titles(&self, columns: &[usize]) -> String {
         columns.iter().map(|&column| shown(title(&self.table, column))).collect::<Vec<_>>().join(", ")
     }
+}
+
+/// Whether what is wrong with a row is wrong with the whole file, which then is better not loaded in part.
+pub fn needs_a_flag(cause: &str) -> bool {
+    cause.ends_with(NO_ZONE) || cause.ends_with(NOT_UTF8)
 }
