@@ -54,6 +54,10 @@ impl Peers {
         self.leases.keys().cloned()
     }
 
+    pub fn sharing(&self, work: &str) -> impl Iterator<Item = &str> {
+        self.leases.iter().filter(move |(_, (lease, _))| lease.shares.contains(work)).map(|(name, _)| name.as_str())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.leases.is_empty()
     }
@@ -61,10 +65,9 @@ impl Peers {
     /// Whether `instance`, which shares in `work`, owns a partition of it. Partitions are dealt out in turn, and the
     /// name of the work picks who gets the first.
     pub fn owns(&self, instance: &str, work: &str, partition: u32) -> bool {
-        let rivals = || self.leases.iter().filter(|(_, (lease, _))| lease.shares.contains(work));
-        let rank = rivals().filter(|(name, _)| name.as_str() < instance).count() as u64;
+        let rank = self.sharing(work).filter(|name| *name < instance).count() as u64;
         let turn = (xxh3_64(work.as_bytes()) >> 32) + u64::from(partition);
-        turn % (rivals().count() as u64 + 1) == rank
+        turn % (self.sharing(work).count() as u64 + 1) == rank
     }
 }
 

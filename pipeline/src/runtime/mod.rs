@@ -93,6 +93,11 @@ impl Runtime {
         self.process.coordinator.view.borrow().iter().flat_map(|view| view.peers.names()).collect()
     }
 
+    /// Whether another live process has named this work to [`Stage::own`].
+    pub fn peer_shares(&self, work: &str) -> bool {
+        self.process.coordinator.view.borrow().as_ref().is_some_and(|view| view.peers.sharing(work).next().is_some())
+    }
+
     pub fn add_services(&self, routes: &mut RoutesBuilder) {
         routes.add_service(StageServiceServer::new(self.clone()));
     }

@@ -47,9 +47,13 @@ pub struct Receiver<T> {
 impl Stage {
     /// A queue into this stage with room for `capacity` items. Senders wait while it is full.
     pub fn queue<T>(&self, capacity: usize) -> (Sender<T>, Receiver<T>) {
-        let (sender, receiver) = mpsc::channel(capacity);
-        (Sender { channel: sender, depth: self.0.queue_depth.clone() }, Receiver { channel: receiver })
+        queue(capacity, self.0.queue_depth.clone())
     }
+}
+
+fn queue<T>(capacity: usize, depth: Arc<AtomicUsize>) -> (Sender<T>, Receiver<T>) {
+    let (sender, receiver) = mpsc::channel(capacity);
+    (Sender { channel: sender, depth }, Receiver { channel: receiver })
 }
 
 impl<T> Clone for Sender<T> {
@@ -91,5 +95,38 @@ impl<T> Receiver<T> {
             batch.push(next.item);
         }
         Some(batch)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    const NEVER: Duration = Duration::from_secs(3600);
+
+    #[tokio::test]
+    async fn a_batch_closes_at_its_size_and_a_full_queue_holds_the_sender_back() {
+        let depth = Arc::new(AtomicUsize::new(0));
+        let (sender, mut receiver) = queue(3, depth.clone());
+        for item in ["a", "b", "c"] {
+            sender.send(item, 2).await.unwrap();
+        }
+        assert!(sender.send("d", 2).now_or_never().is_none());
+        assert_eq!(depth.load(Relaxed), 6);
+        assert_eq!(receiver.next_batch(BatchLimit { size: 4, time: NEVER }).await.unwrap(), ["a", "b"]);
+        assert_eq!(depth.load(Relaxed), 2);
+        drop(receiver);
+        assert_eq!(depth.load(Relaxed), 0);
+    }
+
+    #[tokio::test]
+    async fn a_batch_closes_at_its_time_though_nothing_more_arrives() {
+        let (sender, mut receiver) = queue(3, Arc::default());
+        let (started, time) = (Instant::now(), Duration::from_millis(30));
+        sender.send("alone", 1).await.unwrap();
+        assert_eq!(receiver.next_batch(BatchLimit { size: 100, time }).await.unwrap(), ["alone"]);
+        assert!(started.elapsed() >= time);
     }
 }

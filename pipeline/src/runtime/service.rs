@@ -6,8 +6,9 @@ use futures::stream::{self, BoxStream, StreamExt};
 use prost::Message;
 use tallygrid_proto::v1::stage_service_server::StageService;
 use tallygrid_proto::v1::{
-    ClearDeadLettersRequest, ClearDeadLettersResponse, DeadLetter, GetStatsRequest, GetStatsResponse,
-    ListDeadLettersRequest, ListDeadLettersResponse, SetPausedRequest, SetPausedResponse,
+    ClearDeadLettersRequest, ClearDeadLettersResponse, DeadLetter, GetReadinessRequest, GetReadinessResponse,
+    GetStatsRequest, GetStatsResponse, ListDeadLettersRequest, ListDeadLettersResponse, SetPausedRequest,
+    SetPausedResponse,
 };
 use tonic::{Request, Response, Status};
 
@@ -18,6 +19,10 @@ const LETTERS_IN_PAGE: usize = 1000;
 
 #[tonic::async_trait]
 impl StageService for Runtime {
+    async fn get_readiness(&self, _: Request<GetReadinessRequest>) -> Result<Response<GetReadinessResponse>, Status> {
+        Ok(Response::new(GetReadinessResponse { obstacle: self.not_ready() }))
+    }
+
     async fn get_stats(&self, request: Request<GetStatsRequest>) -> Result<Response<GetStatsResponse>, Status> {
         let stages = self.stats(Duration::from_secs(request.get_ref().window_seconds)).await;
         Ok(Response::new(GetStatsResponse { instance: self.instance().into(), peers: self.peers(), stages }))
