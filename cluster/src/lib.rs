@@ -38,7 +38,7 @@ use tokio::process::Command;
 
 pub use builder::{Builder, MOST_NODES};
 pub use fault::Fault;
-pub use observe::{SEQUENCER, leader_of};
+pub use observe::{Readiness, SEQUENCER, leader_of};
 pub use schedule::{FaultKind, Round, Schedule, parse_duration};
 
 use ports::PortBlock;

@@ -6,8 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use tallygrid_proto::transport;
 use tallygrid_proto::v1::cluster_service_client::ClusterServiceClient;
-use tallygrid_proto::v1::{StatusRequest, StatusResponse};
+use tallygrid_proto::v1::stage_service_client::StageServiceClient;
+use tallygrid_proto::v1::{GetReadinessRequest, StatusRequest, StatusResponse};
 use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
 
 use crate::{Cluster, Fault, PATIENCE, POLL};
 
@@ -67,11 +70,39 @@ impl Cluster {
     }
 
     async fn check_ready(&self, number: u32) -> Result<()> {
-        if self.nodes().contains(&number) {
-            let status = self.status(number, false).await?;
-            ensure!(status.ready, status.reason);
+        let readiness = timeout(STATUS_TIMEOUT, Readiness::ask(transport::channel(self.address(number))?)).await;
+        match readiness.ok().and_then(Result::ok).context("it does not answer")?.obstacle {
+            Some(obstacle) => bail!(obstacle),
+            None => Ok(()),
         }
-        Ok(())
+    }
+}
+
+/// Whether a server can take a load, be it a node, a service or both.
+pub struct Readiness {
+    /// The view of its node, if it runs one.
+    pub grid: Option<StatusResponse>,
+    /// Why it is not ready.
+    pub obstacle: Option<String>,
+}
+
+impl Readiness {
+    pub async fn ask(channel: Channel) -> Result<Self, Status> {
+        let grid = if_offered(ClusterServiceClient::new(channel.clone()).status(StatusRequest::default()).await)?;
+        let pipeline = if_offered(StageServiceClient::new(channel).get_readiness(GetReadinessRequest {}).await)?;
+        let obstacle = match (&grid, pipeline) {
+            (None, None) => Some("this is not a tallygrid server".into()),
+            (Some(grid), _) if !grid.ready => Some(grid.reason.clone()),
+            (_, pipeline) => pipeline.and_then(|pipeline| pipeline.obstacle),
+        };
+        Ok(Self { grid, obstacle })
+    }
+}
+
+fn if_offered<T>(answer: Result<Response<T>, Status>) -> Result<Option<T>, Status> {
+    match answer {
+        Err(status) if status.code() == Code::Unimplemented => Ok(None),
+        answer => Ok(Some(answer?.into_inner())),
     }
 }
 

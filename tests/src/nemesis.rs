@@ -1,0 +1,255 @@
+//! Breaks the cluster, round after round, and requires it to recover from each.
+
+use std::fmt::{self, Display};
+use std::fs;
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::try_join_all;
+use tallygrid_cluster::{Cluster, Fault, FaultKind, Round, SEQUENCER, Schedule};
+use tokio::time::{sleep, timeout};
+
+use crate::history::Episode;
+use crate::machine::Machine;
+use crate::replicas;
+use crate::workloads::Load;
+
+/// What a node whose data cannot be trusted must tell its operator.
+const REMEDY: &str = "--replace";
+/// Longer than a pipeline's lease and than a client's wait for a silent node.
+const LONG_PAUSE: Duration = Duration::from_secs(6);
+/// How long to wait for the load to push the log past a node that is down.
+const PURGE_PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL: Duration = Duration::from_millis(50);
+
+/// The cluster's own faults, and those that only the suite causes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Cluster(FaultKind),
+    /// Three of the cluster's faults, each added while the last still holds. A majority may be lost.
+    Mixed,
+    LongPause,
+    /// A node stays down until the log has been purged past it.
+    Lag,
+    /// The same, and it comes back to a cluster that takes no writes.
+    QuietLag,
+    ClockSkew,
+    FullDisk,
+    /// Every process at once.
+    PowerLoss,
+    MinorityPowerLoss,
+    Damage,
+    Wipe,
+    KillService,
+    PauseService,
+}
+
+impl Kind {
+    const OWN: [(&str, Self); 12] = [
+        ("mixed", Self::Mixed),
+        ("long-pause", Self::LongPause),
+        ("lag", Self::Lag),
+        ("quiet-lag", Self::QuietLag),
+        ("clock-skew", Self::ClockSkew),
+        ("full-disk", Self::FullDisk),
+        ("power-loss", Self::PowerLoss),
+        ("minority-power-loss", Self::MinorityPowerLoss),
+        ("damage", Self::Damage),
+        ("wipe", Self::Wipe),
+        ("kill-service", Self::KillService),
+        ("pause-service", Self::PauseService),
+    ];
+
+    pub fn named() -> impl Iterator<Item = (&'static str, Self)> {
+        FaultKind::NAMED.into_iter().map(|(name, kind)| (name, Self::Cluster(kind))).chain(Self::OWN)
+    }
+
+    pub fn needs_machine(self) -> bool {
+        matches!(self, Self::ClockSkew | Self::FullDisk | Self::PowerLoss | Self::MinorityPowerLoss)
+    }
+
+    pub fn needs_services(self) -> bool {
+        matches!(self, Self::KillService | Self::PauseService)
+    }
+
+    /// Whether the cluster must go on without one of its nodes.
+    pub fn needs_three_nodes(self) -> bool {
+        matches!(self, Self::Lag | Self::QuietLag | Self::Damage | Self::Wipe)
+    }
+}
+
+impl Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(Self::named().find(|(_, kind)| kind == self).ok_or(fmt::Error)?.0)
+    }
+}
+
+impl FromStr for Kind {
+    type Err = anyhow::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Ok(Self::named().find(|(known, _)| *known == name).context("no such fault")?.1)
+    }
+}
+
+pub struct Nemesis<'a> {
+    cluster: &'a Cluster,
+    load: &'a Load,
+    /// The one node whose files have been tampered with. It may find out at any later time.
+    suspect: Option<u32>,
+    /// What this round has done.
+    deeds: Vec<String>,
+}
+
+impl<'a> Nemesis<'a> {
+    pub fn new(cluster: &'a Cluster, load: &'a Load) -> Self {
+        Self { cluster, load, suspect: None, deeds: Vec::new() }
+    }
+
+    /// Fails if a process stops without cause, or the cluster does not recover.
+    pub async fn run(&mut self, schedule: Schedule<Kind>, duration: Duration) -> Result<()> {
+        for mut round in schedule {
+            sleep(round.calm).await;
+            if self.load.now() >= duration || self.load.stop.is_cancelled() {
+                break;
+            }
+            let leader = self.cluster.current_leader().await;
+            let from = self.load.now();
+            let broken = self.cause(&mut round, leader).await;
+            let to = self.load.now();
+            let recovered = if broken.is_ok() { self.recover().await } else { broken };
+            let description = format!("{}: {}", round.kind, std::mem::take(&mut self.deeds).join("; "));
+            let episode = Episode { from, to, recovered: self.load.now(), description: description.clone() };
+            self.load.history.lock().faults.push(episode);
+            recovered.with_context(|| format!("after the fault at {:.1} s ({description})", from.as_secs_f64()))?;
+        }
+        self.load.stop.run_until_cancelled(sleep(duration.saturating_sub(self.load.now()))).await;
+        self.recover().await
+    }
+
+    async fn cause(&mut self, round: &mut Round<Kind>, leader: Option<u32>) -> Result<()> {
+        let cluster = self.cluster;
+        let (victims, _) = round.victims(cluster.size(), leader);
+        let service = round.random.choice(cluster.size() + 1..cluster.processes().end() + 1);
+        let machines = || victims.iter().map(|node| Machine::of(cluster, *node));
+        match round.kind {
+            Kind::Cluster(kind) => self.inject(round.faults(kind, cluster.size(), leader)).await?,
+            Kind::Mixed => {
+                for (_, kind) in round.random.choose_multiple(FaultKind::NAMED, 3) {
+                    self.inject(round.faults(kind, cluster.size(), leader)).await?;
+                    sleep(round.lasts / 3).await;
+                }
+                return Ok(());
+            }
+            Kind::LongPause => {
+                self.inject([Fault::Pause(victims[0])]).await?;
+                round.lasts = LONG_PAUSE;
+            }
+            Kind::Lag | Kind::QuietLag => return self.lag(victims[0], round.kind == Kind::QuietLag).await,
+            Kind::ClockSkew => {
+                // The clocks stay wrong until the next such round.
+                for number in cluster.processes() {
+                    let seconds = round.random.i64(-9..=9) * 10i64.pow(round.random.u32(..6));
+                    Machine::of(cluster, number).set_clock_skew(seconds)?;
+                    self.deeds.push(format!("{number} by {seconds} s"));
+                }
+            }
+            Kind::FullDisk => {
+                machines().try_for_each(|machine| machine.set_disk_full(true))?;
+                sleep(round.lasts).await;
+                // A node may stop when it cannot write, and must start again once there is room.
+                self.inject(victims.iter().copied().map(Fault::Kill)).await?;
+                return machines().try_for_each(|machine| machine.set_disk_full(false));
+            }
+            Kind::PowerLoss => self.cut_power(&cluster.processes().collect::<Vec<_>>(), round).await?,
+            Kind::MinorityPowerLoss => self.cut_power(&victims, round).await?,
+            Kind::Damage | Kind::Wipe => return self.tamper(victims[0], round).await,
+            Kind::KillService => self.inject(service.map(Fault::Kill)).await?,
+            Kind::PauseService => {
+                self.inject(service.map(Fault::Pause)).await?;
+                round.lasts = LONG_PAUSE;
+            }
+        }
+        sleep(round.lasts).await;
+        Ok(())
+    }
+
+    async fn inject(&mut self, faults: impl IntoIterator<Item = Fault>) -> Result<()> {
+        let can_happen = |fault: &Fault| !matches!(fault, Fault::Pause(number) if !self.cluster.is_running(*number));
+        let faults: Vec<Fault> = faults.into_iter().filter(can_happen).collect();
+        self.deeds.extend(faults.iter().map(Fault::to_string));
+        try_join_all(faults.into_iter().map(|fault| self.cluster.inject(fault))).await.map(drop)
+    }
+
+    async fn cut_power(&mut self, numbers: &[u32], round: &mut Round<Kind>) -> Result<()> {
+        self.inject(numbers.iter().copied().map(Fault::Kill)).await?;
+        let lose = |number: &u32| Machine::of(self.cluster, *number).lose_unsynced(&mut round.random);
+        let lost = numbers.iter().map(lose).sum::<Result<u64>>()?;
+        self.deeds.push(format!("{lost} unsynced bytes lost"));
+        // A node that is back before the others have missed it resumes in its old term.
+        if round.random.bool() {
+            round.lasts = Duration::ZERO;
+        }
+        Ok(())
+    }
+
+    async fn lag(&mut self, node: u32, is_quiet: bool) -> Result<()> {
+        let had = self.cluster.status(node, false).await.unwrap_or_default();
+        self.inject([Fault::Kill(node)]).await?;
+        let deadline = Instant::now() + PURGE_PATIENCE;
+        while Instant::now() < deadline {
+            if replicas::has_purged_past(self.cluster, &had, SEQUENCER).await {
+                self.deeds.push("the log was purged past it".into());
+                break;
+            }
+            sleep(4 * POLL).await;
+        }
+        if is_quiet && self.suspect.is_none_or(|suspect| suspect == node) {
+            let _quiet =
+                timeout(PATIENCE, self.load.gate.write()).await.context("writes are stuck while one node is down")?;
+            self.recover().await?;
+            replicas::converge(self.cluster).await?;
+        }
+        Ok(())
+    }
+
+    /// Damages or wipes a node's data, and starts it as if nothing had happened.
+    async fn tamper(&mut self, victim: u32, round: &mut Round<Kind>) -> Result<()> {
+        let node = *self.suspect.get_or_insert(victim);
+        self.inject([Fault::Kill(node)]).await?;
+        if round.kind == Kind::Damage {
+            self.deeds.push(Machine::of(self.cluster, node).damage_a_file(&mut round.random)?);
+        } else {
+            fs::remove_dir_all(self.cluster.data_folder(node))?;
+        }
+        if self.cluster.restart(node).await.is_ok() {
+            sleep(round.lasts).await;
+        }
+        let deadline = Instant::now() + PATIENCE;
+        while round.kind == Kind::Wipe && self.cluster.is_running(node) {
+            ensure!(Instant::now() < deadline, "node {node} was wiped, and runs on under its old id");
+            sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Heals, and waits until all is ready. Only the suspect may have stopped, and only if it named the remedy.
+    async fn recover(&mut self) -> Result<()> {
+        let cluster = self.cluster;
+        let Err(error) = async { cluster.heal().await.and(cluster.wait_ready().await) }.await else { return Ok(()) };
+        let Some((node, Err(last_words))) = self.suspect.map(|node| (node, cluster.ensure_running(node))) else {
+            bail!(error)
+        };
+        ensure!(last_words.to_string().contains(REMEDY), "a damaged node did not name the remedy: {last_words}");
+        self.deeds.push(format!("{node} stopped and was replaced"));
+        self.suspect = None;
+        cluster.replace(node).await?;
+        cluster.heal().await?;
+        cluster.wait_ready().await?;
+        // Until the new node holds everything, a further fault could cost a majority.
+        let _quiet = timeout(PATIENCE, self.load.gate.write()).await.context("writes are stuck after a replacement")?;
+        replicas::converge(cluster).await
+    }
+}
