@@ -21,6 +21,16 @@ pub(super) fn header_key(name: &str) -> String {
     tidy(name).to_lowercase().replace('_', " ").split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// A quantity as a cell names it, with the usual units in their usual spelling: `KWH` must not be a series apart.
+pub(super) fn quantity(cell: &[u8]) -> Result<String, String> {
+    const UNITS: [&str; 9] = ["Wh", "kWh", "GWh", "W", "kW", "kvarh", "kVAh", "GJ", "m3"];
+    let spell = |word: &str| {
+        let plain: String = word.trim_end_matches('.').nfkc().collect();
+        UNITS.into_iter().find(|unit| unit.eq_ignore_ascii_case(&plain)).unwrap_or(word).to_owned()
+    };
+    Ok(read(cell)?.split_whitespace().map(spell).collect::<Vec<_>>().join(" "))
+}
+
 /// A cell as a message quotes it.
 pub(super) fn shown(cell: impl AsRef<[u8]>) -> String {
     const CHARACTERS: usize = 80;

@@ -20,7 +20,7 @@ pub struct TextOptions {
     /// The zone of local times, such as Europe/Madrid [default: the server's, if it is configured with one]
     #[arg(long, value_name = "Z", value_parser = TimeZone::get)]
     pub timezone: Option<TimeZone>,
-    /// day-first, month-first, or a strptime pattern [default: as the file shows]
+    /// day-first, month-first, spreadsheet (days since 1899-12-30), or a strptime pattern [default: as the file shows]
     #[arg(long, value_name = "F")]
     pub time_format: Option<TimeFormat>,
     /// The decimal mark, point or comma [default: as the file shows]

@@ -60,6 +60,7 @@ pub struct RowReader {
     pub clock: Option<Clock>,
     stamp: Option<Stamp>,
     latest: i64,
+    first_line: Option<u64>,
     quantities: Quantities,
     time_text: Vec<u8>,
 }
@@ -75,6 +76,7 @@ impl RowReader {
             clock: options.text.timezone.clone().map(Clock::new),
             stamp: options.stamp,
             latest: 0,
+            first_line: None,
             quantities: Quantities { given, ..Quantities::default() },
             time_text: Vec::new(),
             columns,
@@ -101,6 +103,9 @@ impl RowReader {
 
     /// Gives an event for each value column, or one for a row whose time cannot be read.
     pub fn read(&mut self, line: u64, row: Row, id: &mut String, emit: &mut impl FnMut(Event)) {
+        if *self.first_line.get_or_insert(line) == line && self.is_row_of_units(row) {
+            return;
+        }
         let times = self.written(line, row, false).and_then(|time| {
             Ok((time, if self.columns.end.is_empty() { None } else { Some(self.written(line, row, true)?) }))
         });
@@ -113,6 +118,15 @@ impl RowReader {
                 emit(Event::Refused(line, cause));
             }
         }
+    }
+
+    /// Some exports put a row of units below the header. It has no meter, no time and no number.
+    fn is_row_of_units(&self, row: Row) -> bool {
+        let cells = |columns: &[usize]| columns.iter().filter_map(|&column| row.get(column)).collect::<Vec<_>>();
+        let values = cells(&self.columns.values.iter().map(|&(column, _)| column).collect::<Vec<_>>());
+        cells(&self.columns.meter).iter().all(|cell| matches!(cell, [] | [b'-']))
+            && !cells(&self.columns.time).concat().iter().any(u8::is_ascii_digit)
+            && values.iter().all(|cell| matches!(cell.first(), None | Some(b'A'..=b'z' | b'(')))
     }
 
     fn written(&mut self, line: u64, row: Row, of_end: bool) -> Result<Stamped, String> {
@@ -223,14 +237,14 @@ impl Quantities {
         if let Some(&number) = self.numbers[value].get(text) {
             return Ok(number);
         }
-        let named = names::read(text)?;
+        let named = names::quantity(text)?;
         let parts = [self.given.as_deref(), columns.values[value].1.as_deref(), Some(&*named)];
         let label = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ");
         check_label("quantity", &label, QUANTITY_BYTES)?;
         if self.numbers[value].len() == MOST_QUANTITIES {
             return Err(format!("the file names over {MOST_QUANTITIES} quantities: give --quantity"));
         }
-        let number = self.labels.iter().position(|known| *known == label).unwrap_or_else(|| {
+        let number = self.labels.iter().position(|known| known.eq_ignore_ascii_case(&label)).unwrap_or_else(|| {
             self.labels.push(label);
             self.labels.len() - 1
         });

@@ -84,7 +84,6 @@ impl Buffer {
             }
             ensure!(line_ends > 0 || !self.is_full(), too_long(1));
             match head.trim_ascii_start() {
-                [b'{', ..] => return self.json_keys().map(Syntax::JsonLines),
                 [b'<', ..] => {
                     bail!("tallygrid reads CSV and JSON Lines, and this is XML, such as Green Button, or HTML")
                 }
@@ -94,6 +93,11 @@ impl Buffer {
                 [] if complete => bail!("the file is empty"),
                 [_, 0, _, 0, ..] => bail!("this looks like UTF-16 without a byte-order mark: give --encoding utf-16le"),
                 _ => {}
+            }
+            if matches!(head.trim_ascii_start(), [b'{', ..])
+                || head.split(|&byte| byte == b'\n').take(3).any(|line| line.starts_with(b"{\""))
+            {
+                return self.json_keys().map(Syntax::JsonLines);
             }
             let by_shape = || header::by_shape(head, self.ended).filter(|_| complete || wanted.is_empty());
             match header::by_names(head, self.ended, wanted).or_else(by_shape) {

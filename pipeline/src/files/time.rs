@@ -7,6 +7,7 @@ use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::Offset;
 
 use super::choice::{Choice, Fault};
+use crate::metering::decimal;
 
 pub const DAY: i64 = 86_400;
 const DAY_FIRST: usize = 0;
@@ -41,6 +42,8 @@ pub enum Written {
 pub enum TimeFormat {
     DayFirst,
     MonthFirst,
+    /// Days since 1899-12-30, which is how a spreadsheet writes a date that has lost its format.
+    Spreadsheet,
     Strptime(String),
 }
 
@@ -51,26 +54,27 @@ impl FromStr for TimeFormat {
         match text {
             "day-first" => Ok(Self::DayFirst),
             "month-first" => Ok(Self::MonthFirst),
+            "spreadsheet" => Ok(Self::Spreadsheet),
             _ if text.contains('%') => Ok(Self::Strptime(text.into())),
-            _ => Err("expected day-first, month-first, or a pattern such as '%d/%m/%y %H:%M'"),
+            _ => Err("expected day-first, month-first, spreadsheet, or a pattern such as '%d/%m/%y %H:%M'"),
         }
     }
 }
 
 #[derive(Default)]
 pub struct TimeReader {
-    pattern: Option<String>,
+    format: Option<TimeFormat>,
     pub order: Choice,
 }
 
 impl TimeReader {
     pub fn new(format: Option<&TimeFormat>) -> Self {
-        match format {
-            None => Self::default(),
-            Some(TimeFormat::DayFirst) => Self { pattern: None, order: Choice::given(Some(DAY_FIRST)) },
-            Some(TimeFormat::MonthFirst) => Self { pattern: None, order: Choice::given(Some(MONTH_FIRST)) },
-            Some(TimeFormat::Strptime(pattern)) => Self { pattern: Some(pattern.clone()), order: Choice::default() },
-        }
+        let order = match format {
+            Some(TimeFormat::DayFirst) => Some(DAY_FIRST),
+            Some(TimeFormat::MonthFirst) => Some(MONTH_FIRST),
+            _ => None,
+        };
+        Self { format: format.cloned(), order: Choice::given(order) }
     }
 
     pub fn recognises(text: &[u8]) -> bool {
@@ -79,8 +83,11 @@ impl TimeReader {
 
     /// Fractions of a second are dropped.
     pub fn read(&mut self, text: &[u8]) -> Result<Written, Fault> {
-        if let Some(pattern) = &self.pattern {
-            return by_pattern(pattern, text).ok_or(Fault::Invalid("does not fit --time-format"));
+        const MISFIT: Fault = Fault::Invalid("does not fit --time-format");
+        match &self.format {
+            Some(TimeFormat::Strptime(pattern)) => return by_pattern(pattern, text).ok_or(MISFIT),
+            Some(TimeFormat::Spreadsheet) => return by_day_number(text).ok_or(MISFIT),
+            _ => {}
         }
         let mut rest = Scanner(text);
         let midnight = match rest.digits() {
@@ -99,6 +106,7 @@ impl TimeReader {
                 let seconds = count / 10_i64.pow(digits.saturating_sub(10) as u32);
                 return if rest.0.is_empty() { Ok(Written::Instant(seconds)) } else { Err(UNKNOWN) };
             }
+            (_, 5) => return Err(Fault::Invalid("looks like a count of days: give --time-format spreadsheet")),
             (_, 0..=2) => {
                 rest = Scanner(text);
                 self.year_last(&mut rest)?
@@ -128,8 +136,11 @@ impl TimeReader {
     }
 
     pub fn describe(&self) -> Option<&str> {
-        let order = self.order.chosen().map(|order| if order == DAY_FIRST { "day first" } else { "month first" });
-        self.pattern.as_deref().or(order)
+        match &self.format {
+            Some(TimeFormat::Strptime(pattern)) => Some(pattern),
+            Some(TimeFormat::Spreadsheet) => Some("days since 1899-12-30"),
+            _ => self.order.chosen().map(|order| if order == DAY_FIRST { "day first" } else { "month first" }),
+        }
     }
 }
 
@@ -140,6 +151,12 @@ fn date(year: i64, month: i64, day: i64) -> Result<i64, Fault> {
 
 pub fn local_seconds(clock: DateTime) -> Option<i64> {
     Some(Offset::UTC.to_timestamp(clock).ok()?.as_second())
+}
+
+fn by_day_number(text: &[u8]) -> Option<Written> {
+    const UNIX_EPOCH: i64 = 25_569;
+    let millionths = decimal::parse(str::from_utf8(text).ok()?.replace(',', ".").as_bytes()).ok()?;
+    Some(Written::Local(decimal::scale(millionths, DAY, decimal::ONE) as i64 - UNIX_EPOCH * DAY))
 }
 
 fn by_pattern(pattern: &str, text: &[u8]) -> Option<Written> {

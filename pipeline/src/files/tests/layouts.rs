@@ -32,6 +32,7 @@ fn every_way_of_saving_a_table_gives_the_same_readings() {
         CLEAN.replace("b,", "\"=\"\"b\"\"\","),
         CLEAN.replace("b,", &format!("{header}\nb,")),
         quoted,
+        format!("{header}\n,UTC,m3\n{rows}"),
         format!("\u{feff}{CLEAN}"),
         format!("sep=,\nReadings of \"March\n\nMeter,all\n{CLEAN}"),
         format!(" Meter_ID ,TIMESTAMP,Value\u{a0}\n{rows}"),
@@ -109,6 +110,12 @@ fn a_bad_row_is_told_by_its_line_and_the_rest_load() {
 }
 
 #[test]
+fn a_line_that_is_not_json_is_one_bad_row() {
+    let text = "// export\n{\"meter\":\"m\",\"time\":1709600400,\"value\":null}\n";
+    assert_eq!(read(text, ""), ["line 1: not a JSON object (character 1)", "empty"]);
+}
+
+#[test]
 fn a_line_past_the_limit_is_refused() {
     assert_refused("x".repeat(2 * ROW_BYTES), "", "line 1 is longer than the limit");
     assert_refused(CLEAN.to_owned() + &"x".repeat(2 * ROW_BYTES), "", "line 4 is longer than the limit");
@@ -121,7 +128,7 @@ fn each_value_column_register_and_unit_is_a_quantity() {
         read(wide, "--meter house --value-column import --value-column 3"),
         ["house/Import 2024-03-05T01:00:00Z 1 Import", r"house/Gas m3\/h 2024-03-05T01:00:00Z 2 Gas m3/h"]
     );
-    let long = "meter,Register,time,value,Unit\nm,Day,1709600400,1,kWh\nm,Night,1709600400,2,kWh\n";
+    let long = "meter,Register,time,value,Unit\nm,Day,1709600400,1,kWh\nm,Night,1709600400,2,KWH.\n";
     assert_eq!(read(long, ""), ["m 2024-03-05T01:00:00Z 1 Day kWh", "m 2024-03-05T01:00:00Z 2 Night kWh"]);
 }
 

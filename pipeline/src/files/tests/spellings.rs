@@ -34,6 +34,10 @@ fn one_instant_is_read_in_all_its_spellings() {
     ] {
         assert_eq!(read(at_times(&[time]), MADRID), ["m 2024-03-25T12:30:00Z 1"], "{time}");
     }
+    assert_eq!(
+        read(at_times(&["45376,520833"]), "--timezone UTC --time-format spreadsheet"),
+        ["m 2024-03-25T12:30:00Z 1"]
+    );
     let pattern = "--timezone UTC --time-format %y.%j~%Hh%M";
     assert_eq!(read(at_times(&["24.085 12h30"]), pattern), ["m 2024-03-25T12:30:00Z 1"]);
     assert_eq!(read("meter,Date,Time,value\nm,2024-03-24,24:00,1", MADRID), ["m 2024-03-24T23:00:00Z 1"]);
