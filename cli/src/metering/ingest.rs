@@ -11,6 +11,7 @@ use jiff::tz::TimeZone;
 use tallygrid_client::Error;
 use tallygrid_pipeline::files::{Event, Input, Reading, ReadingOptions, ReadingsFile};
 use tallygrid_pipeline::metering::decimal;
+use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 use tokio_util::sync::CancellationToken;
 
@@ -43,13 +44,15 @@ pub struct Args {
 
 pub async fn run(mut args: Args, metering: &Metering, global: &Global) -> Result<()> {
     args.options.check()?;
-    let system = match args.dry_run {
-        true if args.options.text.timezone.is_some() => None,
-        true => metering.describe().await.ok(),
-        false => Some(metering.describe().await?),
+    // A dry run can do without a server.
+    let system = match metering.describe().await {
+        Err(Error::NoServer(_)) if args.dry_run => None,
+        system => Some(system?),
     };
-    if let (None, Some(system)) = (&args.options.text.timezone, &system) {
-        args.options.text.timezone = configured_zone(system)?;
+    if let Some(system) = &system {
+        args.options.text.timezone = args.options.text.timezone.or(configured_zone(system)?);
+        let (metering, runtime) = (metering.clone(), Handle::current());
+        args.options.may_fall = Some(Arc::new(move |meters| runtime.block_on(metering.may_fall(meters))));
     }
 
     let stop = stop_on_interrupt();

@@ -19,7 +19,7 @@ use crate::Global;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Import the dictionary of meters, and find the silent ones
+    /// Import or list the dictionary of meters, and find the silent ones
     #[command(subcommand)]
     Meters(Meters),
     /// Load readings from CSV or JSON Lines
@@ -49,6 +49,8 @@ pub enum Command {
 pub enum Meters {
     /// Add rows to the dictionary: a column `meter`, then one for each level, such as group, district and city
     Import(Box<import::Args>),
+    /// What the dictionary says of some meters, or of all
+    List(queries::List),
     /// Meters without a recent reading, by member
     Silent(queries::Silent),
 }
@@ -57,6 +59,7 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
     let metering = &Metering::new(global.client()?);
     match command {
         Command::Meters(Meters::Import(args)) => import::run(*args, metering, global).await,
+        Command::Meters(Meters::List(query)) => query.run(metering, global).await,
         Command::Meters(Meters::Silent(query)) => query.run(metering, global).await,
         Command::Ingest(args) => ingest::run(*args, metering, global).await,
         Command::Rollup(query) => query.run(metering, global).await,

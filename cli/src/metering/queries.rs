@@ -8,8 +8,8 @@ use tallygrid_client::Error;
 use tallygrid_pipeline::files::{level_name, tidy};
 use tallygrid_pipeline::metering::decimal;
 use tallygrid_proto::v1::{
-    BillRequest, ListExceptionsRequest, ListReadingsRequest, ListSilentMetersRequest, MeterBill, RollupRequest,
-    TopMetersRequest, Within,
+    BillRequest, ListExceptionsRequest, ListMetersRequest, ListReadingsRequest, ListSilentMetersRequest, MeterBill,
+    RollupRequest, TopMetersRequest, Within,
 };
 
 use super::service::{Metering, next, rpc};
@@ -283,6 +283,31 @@ impl Silent {
             for row in page.meters {
                 let last = Some(row.last_time).filter(|time| !time.is_empty());
                 rows.write([Cell::from(row.member), row.meter.into(), last.into()])?;
+            }
+        }
+        rows.finish()
+    }
+}
+
+#[derive(Args)]
+pub struct List {
+    #[arg(value_name = "METER", value_parser = name)]
+    meters: Vec<String>,
+}
+
+impl List {
+    pub async fn run(self, metering: &Metering, global: &Global) -> Result<()> {
+        let levels = metering.describe().await?.levels;
+        let facts = ["from", "quantity", "multiplier", "rollover", "net", "resets"].map(String::from);
+        let mut rows = global.rows(&[&["meter".into()], &levels[..], &facts].concat());
+        let mut pages = metering.call(ListMetersRequest { meters: self.meters }, rpc!(list_meters)).await?;
+        while let Some(page) = next(&mut pages).await? {
+            for row in page.meters {
+                let mut cells = vec![Cell::from(row.meter)];
+                cells.extend(row.members.into_iter().take(levels.len()).map(Cell::from));
+                cells.extend([row.from.into(), row.quantity.into(), number(&row.multiplier), number(&row.rollover)]);
+                cells.extend([row.net, row.resets].map(|is_set| is_set.then_some("true").into()));
+                rows.write(cells)?;
             }
         }
         rows.finish()

@@ -1,5 +1,6 @@
 //! Calls to `MeteringService`, with the client's failover.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,7 +9,7 @@ use jiff::tz::TimeZone;
 use tallygrid_client::{Client, Error};
 use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::v1::metering_service_client::MeteringServiceClient;
-use tallygrid_proto::v1::{CatchUpRequest, DescribeMeteringRequest, DescribeMeteringResponse};
+use tallygrid_proto::v1::{CatchUpRequest, DescribeMeteringRequest, DescribeMeteringResponse, ListMetersRequest};
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
@@ -53,6 +54,16 @@ impl Metering {
 
     pub async fn describe(&self) -> Result<DescribeMeteringResponse, Error> {
         self.call(DescribeMeteringRequest {}, rpc!(describe_metering)).await
+    }
+
+    /// Those of these meters that the dictionary ever declares `net` or `resets`.
+    pub async fn may_fall(&self, meters: Vec<String>) -> Result<BTreeSet<String>> {
+        let (mut pages, mut found) =
+            (self.call(ListMetersRequest { meters }, rpc!(list_meters)).await?, BTreeSet::new());
+        while let Some(page) = next(&mut pages).await? {
+            found.extend(page.meters.into_iter().filter(|row| row.net || row.resets).map(|row| row.meter));
+        }
+        Ok(found)
     }
 
     /// Returns once totals and baskets hold all that has been stored.

@@ -1,6 +1,7 @@
 //! What a user can say about a file.
 
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
@@ -9,6 +10,7 @@ use jiff::tz::TimeZone;
 
 use super::interval::Length;
 use super::number::DecimalMark;
+use super::sense::MayFall;
 use super::time::TimeFormat;
 
 /// What applies to readings and dictionaries alike.
@@ -69,6 +71,8 @@ pub struct ReadingOptions {
     /// Load values that do not look like their --kind, or that mostly contradict each other
     #[arg(long)]
     pub force: bool,
+    #[arg(skip)]
+    pub may_fall: Option<Arc<MayFall>>,
 }
 
 impl ReadingOptions {

@@ -12,7 +12,7 @@ use super::interval::Length;
 use super::names::{NOT_UTF8, shown};
 use super::options::{Kind, ReadingOptions, Stamp};
 use super::rows::{Event, RowReader};
-use super::sense::{Conflicts, Trend};
+use super::sense::{Conflicts, Moves, Trend};
 use super::table::{Step, Table};
 use super::zone::{NO_ZONE, RepeatedHours};
 
@@ -146,7 +146,7 @@ impl ReadingsFile {
         self.table.rewind(last)
     }
 
-    fn check(&self, is_whole_file: bool) -> Result<()> {
+    fn check(&mut self, is_whole_file: bool) -> Result<()> {
         if self.options.force {
             return Ok(());
         }
@@ -159,7 +159,13 @@ impl ReadingsFile {
                  they are corrections"
             );
         }
-        for (moves, quantity) in self.trend.moves.iter().zip(self.rows.quantities()) {
+        let quantities = self.rows.quantities();
+        if let (Kind::Register, Some(may_fall)) = (self.options.kind, &self.options.may_fall)
+            && self.trend.moves(quantities.len()).iter().any(Moves::look_like_intervals)
+        {
+            self.trend.excuse(&**may_fall)?;
+        }
+        for (moves, quantity) in self.trend.moves(quantities.len()).iter().zip(quantities) {
             let values =
                 if quantity.is_empty() { "the values".into() } else { format!("the values of {}", shown(quantity)) };
             let seen = format!("{values} rise {} times and fall {} times", moves.rises, moves.falls);
@@ -167,7 +173,7 @@ impl ReadingsFile {
                 Kind::Register => ensure!(
                     !moves.look_like_intervals(),
                     "{seen}, like amounts per interval and unlike a register: give --kind interval (or power) with \
-                     --stamp start or end, or --force for registers that reset or run backwards"
+                     --stamp start or end, declare `resets` or `net` in the dictionary, or give --force"
                 ),
                 Kind::Interval | Kind::Power => ensure!(
                     !moves.look_like_a_register(is_whole_file),
@@ -182,11 +188,13 @@ impl ReadingsFile {
     pub fn read(&mut self, mut take: impl FnMut(Event) -> Result<()>) -> Result<()> {
         self.restart(true)?;
         let (mut id, mut failure) = (String::new(), None);
+        let (mut unchecked, mut next_check) = (0, 1);
         loop {
             let mut emit = |event: Event| {
                 if let Event::Reading(reading) = event
                     && reading.line > self.checked_line
                 {
+                    unchecked += 1;
                     self.trend.add(reading);
                     self.conflicts.add(reading);
                 }
@@ -200,7 +208,11 @@ impl ReadingsFile {
                 Step::Pause => {
                     emit(Event::Pause(self.table.input().progress().0));
                     self.rows.set_now(Timestamp::now());
-                    self.check(false)?;
+                    // Less and less often, since a check costs as much as thousands of rows.
+                    if unchecked >= next_check {
+                        (unchecked, next_check) = (0, next_check + next_check / 4 + 1);
+                        self.check(false)?;
+                    }
                 }
                 Step::End => return self.check(false),
             }

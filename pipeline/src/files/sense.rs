@@ -1,18 +1,31 @@
 //! Whether readings make sense as what they are said to be. Both checks work on a sample of bounded size.
 
+use std::collections::BTreeSet;
+
+use anyhow::Result;
 use foldhash::HashMap;
 
 use super::rows::Reading;
 
+/// Picks, from some meters, those that the dictionary declares `net` or `resets`.
+pub type MayFall = dyn Fn(Vec<String>) -> Result<BTreeSet<String>> + Send + Sync;
+
 /// How values move with time: a register hardly ever falls, and amounts per interval fall as often as they rise.
 #[derive(Default)]
 pub struct Trend {
-    /// The time and value that each series had last.
-    last: HashMap<u64, (i64, i64)>,
-    /// By the number of the quantity.
-    pub moves: Vec<Moves>,
+    series: HashMap<u64, Box<Series>>,
     pub forwards: u64,
     pub backwards: u64,
+}
+
+struct Series {
+    meter: String,
+    quantity_number: usize,
+    /// The time and value that it had last.
+    last: (i64, i64),
+    moves: Moves,
+    /// Whether the dictionary lets it fall, once that has been asked.
+    may_fall: Option<bool>,
 }
 
 #[derive(Default, Clone, Copy)]
@@ -31,12 +44,15 @@ impl Trend {
 
     pub fn add(&mut self, reading: &Reading) {
         let now = (reading.time, reading.millionths);
-        let Some(last) = self.last.get_mut(&reading.series()) else {
-            if self.last.len() < Self::MOST_SERIES {
-                self.last.insert(reading.series(), now);
+        let Some(series) = self.series.get_mut(&reading.series()) else {
+            if self.series.len() < Self::MOST_SERIES {
+                let (meter, quantity_number) = (reading.meter.into(), reading.quantity_number);
+                let series = Series { meter, quantity_number, last: now, moves: Moves::default(), may_fall: None };
+                self.series.insert(reading.series(), Box::new(series));
             }
             return;
         };
+        let Series { last, moves, .. } = &mut **series;
         self.forwards += u64::from(now.0 > last.0);
         self.backwards += u64::from(now.0 < last.0);
         // A zero tells nothing: it is a register's usual glitch, and an idle interval's usual amount.
@@ -50,8 +66,6 @@ impl Trend {
         }
         let (earlier, later) = (before.min(now).1, before.max(now).1);
         let (step, size) = (later - earlier, earlier.abs());
-        self.moves.resize(self.moves.len().max(reading.quantity_number + 1), Moves::default());
-        let moves = &mut self.moves[reading.quantity_number];
         if step > 0 {
             moves.rises += 1;
             moves.modest_rises += u64::from(step < size / 5);
@@ -60,6 +74,32 @@ impl Trend {
             moves.falls += 1;
             moves.deep_falls += u64::from(-step > size / 1000);
         }
+    }
+
+    /// The moves of each quantity, without those of registers that may fall.
+    pub fn moves(&self, quantities: usize) -> Vec<Moves> {
+        let mut sums = vec![Moves::default(); quantities];
+        for Series { quantity_number, moves, .. } in
+            self.series.values().map(|it| &**it).filter(|it| it.may_fall != Some(true))
+        {
+            let sum = &mut sums[*quantity_number];
+            sum.rises += moves.rises;
+            sum.falls += moves.falls;
+            sum.modest_rises += moves.modest_rises;
+            sum.tiny_rises += moves.tiny_rises;
+            sum.deep_falls += moves.deep_falls;
+        }
+        sums
+    }
+
+    /// Asks the dictionary about the meters that it has not been asked about.
+    pub fn excuse(&mut self, may_fall: &MayFall) -> Result<()> {
+        let unasked: Vec<_> = self.series.values_mut().filter(|series| series.may_fall.is_none()).collect();
+        if !unasked.is_empty() {
+            let excused = may_fall(unasked.iter().map(|series| series.meter.clone()).collect())?;
+            unasked.into_iter().for_each(|series| series.may_fall = Some(excused.contains(&series.meter)));
+        }
+        Ok(())
     }
 }
 

@@ -30,6 +30,16 @@ fn a_register_with_glitches_or_one_that_runs_backwards_is_still_a_register() {
 }
 
 #[test]
+fn a_register_that_is_declared_to_fall_may_do_so() {
+    let survey = |declared: &'static str| {
+        let mut options = options("");
+        options.may_fall = Some(std::sync::Arc::new(move |_| Ok([declared.to_owned()].into())));
+        ReadingsFile::survey(Input::pipe(std::io::Cursor::new(hourly(A_DAY)), None), &options)
+    };
+    assert!(survey("m").is_ok() && survey("other").is_err());
+}
+
+#[test]
 fn a_file_that_lacks_a_key_column_is_refused_and_a_correction_is_not() {
     let rows = |tariff, base| (0..50).map(move |n| format!("m,{},{},{tariff}\n", 1_709_596_800 + n * 60, base + n));
     let file = |second| {
