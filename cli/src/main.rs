@@ -1,5 +1,6 @@
 //! The `tallygrid` command: argument parsing, wiring and output. Each group of commands has a module.
 
+mod baskets;
 mod connect;
 mod demo;
 mod exit;
@@ -57,11 +58,15 @@ enum Command {
     Status,
     #[command(flatten)]
     Metering(metering::Command),
+    /// Show and change where raw readings are stored
+    #[command(subcommand)]
+    Baskets(baskets::Command),
 }
 
 impl Command {
     async fn run(self, global: &Global) -> anyhow::Result<()> {
         match self {
+            Self::Baskets(command) => baskets::run(command, global).await,
             Self::Demo(args) => demo::run(args, global).await,
             Self::Metering(command) => metering::run(command, global).await,
             Self::Status => status::run(global).await,

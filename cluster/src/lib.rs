@@ -18,6 +18,7 @@
 
 mod builder;
 mod control;
+pub mod databases;
 mod fault;
 mod observe;
 mod ports;

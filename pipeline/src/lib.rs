@@ -1,4 +1,5 @@
 
+pub mod baskets;
 pub mod files;
 pub mod metering;
 pub mod runtime;

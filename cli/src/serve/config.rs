@@ -1,0 +1,49 @@
+//! The config file.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+
+/// Every process of a system is given the same one. A setting that is left out has its default.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// The calendar of days, weeks and months.
+    pub timezone: Option<String>,
+    pub shards: Option<u32>,
+    pub partitions: Option<u32>,
+    pub checkpoint_bytes: Option<u64>,
+    /// The least number of copies of a basket, in a new system.
+    pub copies: Option<u32>,
+}
+
+impl Config {
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        Self::parse(&text).with_context(|| format!("in {}", path.display()))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let config: Self = toml::from_str(text)?;
+        if let Some(name) = &config.timezone {
+            jiff::tz::TimeZone::get(name)
+                .ok()
+                .with_context(|| format!("`{name}` is not a time zone such as Europe/Madrid"))?;
+        }
+        Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_key_or_zone_is_refused_by_name() {
+        assert!(Config::parse("time_zone = 'UTC'").unwrap_err().to_string().contains("time_zone"));
+        assert!(Config::parse("timezone = 'Europe/Madird'").unwrap_err().to_string().contains("Madird"));
+        assert_eq!(Config::parse("timezone = 'Europe/Madrid'\nshards = 2").unwrap().shards, Some(2));
+    }
+}

@@ -1,0 +1,81 @@
+//! Starts the parts of the pipeline that a process is to run.
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use tallygrid_pipeline::baskets;
+use tallygrid_pipeline::runtime::Runtime;
+use tallygrid_pipeline::store::StoreUrl;
+use tonic::service::RoutesBuilder;
+
+use super::config::Config;
+
+/// A part of the pipeline.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    /// Takes readings in, and answers queries on them
+    Ingest,
+    /// Adds each meter's place in the hierarchy
+    Enrichment,
+    /// Turns readings into totals
+    Analysis,
+    /// Decides which baskets a reading belongs in
+    Router,
+    /// Stores baskets
+    Writer,
+    /// Runs the tweet pipeline
+    Tweets,
+}
+
+/// Options of the pipeline that differ from one process to the next.
+#[derive(Args)]
+pub struct PipelineArgs {
+    /// Where to store baskets: rocksdb:FOLDER, postgres://... or clickhouse://...; repeat it for several servers
+    /// [default: in the data folder]
+    // Text, since clap would print a URL that it cannot parse, password and all.
+    #[arg(long, value_name = "URL", env = "TALLYGRID_STORE", hide_env_values = true)]
+    store: Vec<String>,
+    /// Names this process's basket servers, and must never change [default: node-K, or the address]
+    #[arg(long, value_name = "NAME")]
+    server_name: Option<String>,
+    /// Keep this process's basket servers for the members that are pinned to this group
+    #[arg(long, value_name = "NAME")]
+    group: Option<String>,
+}
+
+/// What a process's roles are started with.
+pub struct Roles<'a> {
+    pub roles: &'a [Role],
+    pub args: &'a PipelineArgs,
+    pub config: &'a Config,
+    pub data: &'a Path,
+    /// Names the process across restarts, even if its address changes.
+    pub name: String,
+    /// Whether this process is the whole system.
+    pub is_alone: bool,
+}
+
+impl Roles<'_> {
+    pub fn start(self, runtime: &Runtime, routes: &mut RoutesBuilder) -> Result<()> {
+        let _reader = baskets::start(runtime, self.baskets()?, routes)?;
+        Ok(())
+    }
+
+    fn baskets(&self) -> Result<baskets::Settings> {
+        let mut stores = Vec::new();
+        if self.roles.contains(&Role::Writer) {
+            stores = self.args.store.iter().map(|url| url.parse()).collect::<Result<_>>()?;
+            if stores.is_empty() {
+                stores.push(StoreUrl::Embedded(self.data.join("baskets")));
+            }
+        }
+        Ok(baskets::Settings {
+            copies: self.config.copies.unwrap_or(if self.is_alone && stores.len() == 1 { 1 } else { 2 }),
+            stores,
+            name: self.args.server_name.clone().unwrap_or_else(|| self.name.clone()),
+            group: self.args.group.clone().unwrap_or_default(),
+            router: self.roles.contains(&Role::Router),
+        })
+    }
+}
