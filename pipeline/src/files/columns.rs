@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use anyhow::{Context, Result, ensure};
 
-use super::names::{self, tidy};
+use super::names::{self, shown, tidy};
 use super::options::ReadingOptions;
 use super::split::Row;
 use super::table::Table;
@@ -141,7 +141,7 @@ pub fn meter_id<'a>(
             let fixed = |part: Option<&'a str>| part.map(|part| Ok(Cow::from(part)));
             for part in fixed(first).into_iter().chain(cells).chain(fixed(last)) {
                 let part = part?;
-                check_meter(&part)?;
+                check_id(&part)?;
                 // Escaped, so that `a/b` with `c` is another meter than `a` with `b/c`.
                 if part.contains(['/', '\\']) {
                     buffer.push_str(&part.replace('\\', r"\\").replace('/', r"\/"));
@@ -153,6 +153,13 @@ pub fn meter_id<'a>(
             buffer[..buffer.len() - 1].into()
         }
     };
-    check_meter(&id)?;
+    check_id(&id)?;
     Ok(id)
+}
+
+fn check_id(id: &str) -> Result<(), String> {
+    if let [b'1'..=b'9', b'.' | b',', .., b'E', b'+', b'0'..=b'9', b'0'..=b'9'] = id.as_bytes() {
+        return Err(format!("the meter's id {} has been rounded by a spreadsheet: export it as text", shown(id)));
+    }
+    check_meter(id)
 }

@@ -31,6 +31,11 @@ impl HeadRow {
         self.cells.iter().filter(|cell| !cell.is_empty()).count()
     }
 
+    /// For each cell, whether it starts with a digit.
+    fn numeric(&self) -> impl Iterator<Item = bool> {
+        self.cells.iter().map(|cell| cell.starts_with(|first: char| first.is_ascii_digit()))
+    }
+
     fn header(&self, separator: u8) -> Header {
         let width = self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
         Header { separator, names: self.cells[..width].to_vec(), lines: self.lines.1 }
@@ -59,8 +64,11 @@ pub fn by_shape(head: &[u8], last: bool) -> Option<Header> {
     };
     let (separator, width, _) =
         SEPARATORS.into_iter().filter_map(usual_width).min_by_key(|&(.., rows)| Reverse(rows))?;
-    let first = rows(head, last, separator).find(|row| row.filled() >= width)?;
-    if first.cells.iter().any(|cell| TimeReader::recognises(cell.as_bytes())) {
+    let mut rows = rows(head, last, separator).skip_while(|row| row.filled() < width);
+    let first = rows.next()?;
+    let is_like_next =
+        rows.next().is_some_and(|next| first.numeric().any(|is| is) && first.numeric().eq(next.numeric()));
+    if is_like_next || first.cells.iter().any(|cell| TimeReader::recognises(cell.as_bytes())) {
         return Some(Header { separator, names: vec![String::new(); first.cells.len()], lines: first.lines.0 });
     }
     Some(first.header(separator))

@@ -116,6 +116,17 @@ fn a_line_that_is_not_json_is_one_bad_row() {
 }
 
 #[test]
+fn the_first_row_of_a_file_without_a_header_is_not_lost() {
+    let flags = "--meter-column 1 --time-column 2 --value-column 3 --timezone UTC --time-format %Y.%j";
+    assert_eq!(read("m,2024.065,1\nm,2024.066,2\n", flags), ["m 2024-03-05T00:00:00Z 1", "m 2024-03-06T00:00:00Z 2"]);
+}
+
+#[test]
+fn an_id_that_a_spreadsheet_has_rounded_is_refused() {
+    assert_refused("meter;time;value\n5,41449E+17;1709600400;1\n", "", "rounded by a spreadsheet");
+}
+
+#[test]
 fn a_line_past_the_limit_is_refused() {
     assert_refused("x".repeat(2 * ROW_BYTES), "", "line 1 is longer than the limit");
     assert_refused(CLEAN.to_owned() + &"x".repeat(2 * ROW_BYTES), "", "line 4 is longer than the limit");
