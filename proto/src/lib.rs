@@ -2,6 +2,7 @@
 //! that both ends of a connection share.
 
 pub mod limits;
+pub mod planted;
 pub mod transport;
 
 /// Messages, clients and servers of the `tallygrid.v1` package.

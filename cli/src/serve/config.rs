@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
+use tallygrid_pipeline::metering;
 
 /// Every process of a system is given the same one. A setting that is left out has its default.
 #[derive(Debug, Default, Deserialize)]
@@ -11,6 +12,10 @@ use serde::Deserialize;
 pub struct Config {
     /// The calendar of days, weeks and months.
     pub timezone: Option<String>,
+    /// `spread` books a step evenly over its time, and `end` whole where it ends.
+    pub attribution: Option<String>,
+    /// Kept besides day, week, month and year, such as `hour` or `15m`.
+    pub windows: Vec<String>,
     pub shards: Option<u32>,
     pub partitions: Option<u32>,
     pub checkpoint_bytes: Option<u64>,
@@ -25,13 +30,14 @@ impl Config {
         Self::parse(&text).with_context(|| format!("in {}", path.display()))
     }
 
+    pub fn metering(&self) -> metering::Settings {
+        let Self { timezone, attribution, windows, .. } = self;
+        metering::Settings { timezone: timezone.clone(), attribution: attribution.clone(), windows: windows.clone() }
+    }
+
     fn parse(text: &str) -> Result<Self> {
         let config: Self = toml::from_str(text)?;
-        if let Some(name) = &config.timezone {
-            jiff::tz::TimeZone::get(name)
-                .ok()
-                .with_context(|| format!("`{name}` is not a time zone such as Europe/Madrid"))?;
-        }
+        config.metering().check().map_err(anyhow::Error::msg)?;
         Ok(config)
     }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 use tallygrid_pipeline::baskets;
+use tallygrid_pipeline::metering;
 use tallygrid_pipeline::runtime::Runtime;
 use tallygrid_pipeline::store::StoreUrl;
 use tonic::service::RoutesBuilder;
@@ -58,7 +59,16 @@ pub struct Roles<'a> {
 
 impl Roles<'_> {
     pub fn start(self, runtime: &Runtime, routes: &mut RoutesBuilder) -> Result<()> {
-        let _reader = baskets::start(runtime, self.baskets()?, routes)?;
+        let reader = baskets::start(runtime, self.baskets()?, routes)?;
+        let [ingest, enrichment, analysis] =
+            [Role::Ingest, Role::Enrichment, Role::Analysis].map(|role| self.roles.contains(&role));
+        metering::start(
+            runtime,
+            self.config.metering(),
+            metering::Roles { ingest, enrichment, analysis },
+            reader,
+            routes,
+        )?;
         Ok(())
     }
 

@@ -53,12 +53,12 @@ pub fn partition_of(series: &str, partitions: u32) -> u32 {
     partition_of_hash(hash_meter(split_series(series).0), partitions)
 }
 
-pub(super) fn hash_meter(meter: &str) -> u64 {
+pub(crate) fn hash_meter(meter: &str) -> u64 {
     xxh3_64(meter.as_bytes())
 }
 
 /// Takes the hash's high bits, so that whatever else is spread by its remainder is spread within each partition too.
-pub(super) fn partition_of_hash(hash: u64, partitions: u32) -> u32 {
+pub(crate) fn partition_of_hash(hash: u64, partitions: u32) -> u32 {
     (((hash >> 32) * u64::from(partitions)) >> 32) as u32
 }
 

@@ -10,6 +10,8 @@
 //!
 //! Numbers are varints. A time is the zigzag difference from the row before, and a value from the series' row before.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
@@ -20,6 +22,7 @@ pub const STREAM: &str = "readings";
 
 const FORMAT: u8 = 1;
 const KIND_BITS: u32 = 4;
+const TYPICAL_ROW_BYTES: usize = 8;
 
 /// Builds one record.
 #[derive(Default)]
@@ -95,6 +98,34 @@ impl<'a> RecordReader<'a> {
         }
         ensure!(!self.rows.is_empty(), "a record has a series without rows");
         Ok(Some((series, &self.rows)))
+    }
+}
+
+/// A whole record, for a reader that must take all of it or none.
+#[derive(Default)]
+pub struct Record<'a> {
+    series: Vec<(&'a str, Range<u32>)>,
+    rows: Vec<Row>,
+}
+
+impl<'a> Record<'a> {
+    pub fn decode(record: &'a [u8], offset: u64) -> Result<Self> {
+        let mut reader = RecordReader::new(record, offset)?;
+        let expected = reader.rest.len() / TYPICAL_ROW_BYTES;
+        let (mut series, mut all) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
+        while let Some((name, rows)) = reader.next_series()? {
+            series.push((name, all.len() as u32..(all.len() + rows.len()) as u32));
+            all.extend_from_slice(rows);
+        }
+        Ok(Self { series, rows: all })
+    }
+
+    pub fn series(&self) -> impl ExactSizeIterator<Item = (&'a str, &[Row])> {
+        self.series.iter().map(|(name, rows)| (*name, &self.rows[rows.start as usize..rows.end as usize]))
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows.len()
     }
 }
 

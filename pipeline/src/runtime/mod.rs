@@ -58,6 +58,7 @@ struct Process {
     coordinator: Coordinator,
     /// What the process still waits for, before it can take a load.
     awaited: Mutex<Vec<Arc<str>>>,
+    failure: Mutex<Option<anyhow::Error>>,
 }
 
 impl Runtime {
@@ -65,7 +66,8 @@ impl Runtime {
     /// under its old name has its partitions back at once. The grid need not be up yet.
     pub fn new(instance: &str, grid: Client, stop: CancellationToken) -> Self {
         let coordinator = Coordinator::new(instance, grid.clone());
-        let process = Process { grid, stop, tasks: TaskTracker::new(), coordinator, awaited: Mutex::default() };
+        let (awaited, failure) = Default::default();
+        let process = Process { grid, stop, tasks: TaskTracker::new(), coordinator, awaited, failure };
         let runtime = Self { process: Arc::new(process), stages: Arc::default() };
         let process = runtime.process.clone();
         Stage::new("runtime", process.clone()).supervise(move || {
@@ -93,9 +95,27 @@ impl Runtime {
         self.process.coordinator.view.borrow().iter().flat_map(|view| view.peers.names()).collect()
     }
 
-    /// Whether another live process has named this work to [`Stage::own`].
-    pub fn peer_shares(&self, work: &str) -> bool {
-        self.process.coordinator.view.borrow().as_ref().is_some_and(|view| view.peers.sharing(work).next().is_some())
+    /// The other live processes that have named this work to [`Stage::own`].
+    pub fn peers_sharing(&self, work: &str) -> Vec<String> {
+        self.process
+            .coordinator
+            .view
+            .borrow()
+            .iter()
+            .flat_map(|view| view.peers.sharing(work))
+            .map(Into::into)
+            .collect()
+    }
+
+    /// Stops the process, for a cause that trying again cannot mend.
+    pub fn fail(&self, cause: anyhow::Error) {
+        self.process.failure.lock().get_or_insert(cause);
+        self.process.stop.cancel();
+    }
+
+    /// The first cause given to [`Runtime::fail`], if any.
+    pub fn outcome(&self) -> anyhow::Result<()> {
+        self.process.failure.lock().take().map_or(Ok(()), Err)
     }
 
     pub fn add_services(&self, routes: &mut RoutesBuilder) {

@@ -113,7 +113,7 @@ impl Consumer {
             let is_nearly_full = extent.retained_bytes > extent.capacity_bytes / 4 * 3;
             let own = extent.holds.get(&self.name).copied().unwrap_or(0);
             for (name, held) in &extent.holds {
-                if is_nearly_full && *held < own && !self.runtime.peer_shares(name) {
+                if is_nearly_full && *held < own && self.runtime.peers_sharing(name).is_empty() {
                     tracing::warn!("{name} is gone and the tweet stream is filling; it will be rebuilt if it returns");
                     self.stream.release(name).await?;
                 }

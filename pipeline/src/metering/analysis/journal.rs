@@ -1,0 +1,214 @@
+//! A partition's books in the grid: taking them over, and committing to them.
+//!
+//! A run commits its increments, its pages and its progress as one batch, guarded on the progress, so nothing is counted
+//! twice or by two owners. What does not fit that batch is first put under numbers that the progress does not cover yet,
+//! where it means nothing. The batch then makes it count, and the increments among it are applied in further batches.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tallygrid_client::{Batch, Client, KeyRange, Partition};
+use tallygrid_proto::planted::planted;
+use tallygrid_proto::v1::{AnalysisProgress, TotalIncrements};
+use tokio::task::block_in_place;
+use tonic::Status;
+
+use super::books::{Books, Mark};
+use super::pages::{self, Recovery};
+use super::{RUN_BYTES, STAGE};
+use crate::metering::ledger::increments;
+use crate::metering::record::{Record, STREAM};
+use crate::metering::stored::{self, Fence};
+
+/// A batch takes no more once it has this much, which leaves room for one more part or page.
+const BATCH_BYTES: usize = 5 << 20;
+/// A snapshot is taken after this much of the stream for each series, so that snapshots cost a small share of the work,
+const STREAM_BYTES_PER_SERIES: usize = 1024;
+/// but within these bounds: all since the last snapshot stays in the stream, and is read again by the next owner.
+const SNAPSHOT_STREAM_BYTES: (usize, usize) = (8 << 20, 128 << 20);
+/// One is also taken after this many further pages,
+const SNAPSHOT_PAGES: usize = 1024;
+/// or when the pages hold this many states for each series.
+const SNAPSHOT_STATES_PER_SERIES: usize = 4;
+
+pub struct Journal {
+    fence: Fence,
+    stream: Partition,
+    prefix: String,
+    progress: AnalysisProgress,
+    /// The keys of the pages since the last snapshot, that included, and the states that they hold.
+    pages: Vec<String>,
+    states: usize,
+    snapshot_pages: usize,
+    stream_bytes: usize,
+}
+
+/// Each partition's progress, all at one version.
+pub async fn read_progress(grid: &Client, partitions: usize) -> Result<Vec<AnalysisProgress>, Status> {
+    let keys: Vec<String> = (0..partitions as u32).map(progress_key).collect();
+    grid.read(&keys, &[]).await?.values.iter().map(|value| decode_progress(value.as_deref())).collect()
+}
+
+impl Journal {
+    /// Shuts out any earlier owner, finishes its last run, and recovers its books.
+    pub async fn take_over(grid: &Client, partition: u32, owner: &str) -> Result<(Self, Books)> {
+        let fence = Fence::read(grid, progress_key(partition)).await?.unguarded_if(planted("unguarded-offset"));
+        let progress =
+            AnalysisProgress { owner: owner.into(), tenure: fastrand::u64(..), ..decode_progress(fence.value())? };
+        let (stream, prefix) = (grid.partition(STREAM, partition), format!("metering/analysis/{partition}/"));
+        let mut journal =
+            Self { fence, stream, prefix, progress, pages: Vec::new(), states: 0, snapshot_pages: 0, stream_bytes: 0 };
+        journal.write(Batch::new()).await?;
+
+        let (mut recovery, mut outbox, mut leftovers) = (Recovery::default(), VecDeque::new(), Batch::new());
+        for (key, value) in grid.list_values(&KeyRange::prefix(&journal.prefix)).await?.1 {
+            let (kind, number) = key[journal.prefix.len()..].split_once('/').unwrap_or_default();
+            if number.parse::<u64>()? >= journal.progress.next_page {
+                leftovers.delete(&key);
+            } else if kind == "outbox" {
+                outbox.push_back((key, stored::decode(&value)?));
+            } else {
+                let page: tallygrid_proto::v1::SeriesStates = stored::decode(&value)?;
+                journal.states += page.states.len();
+                journal.pages.push(key);
+                block_in_place(|| recovery.add_page(page));
+            }
+        }
+        if !leftovers.is_empty() {
+            journal.write(leftovers).await?;
+        }
+        journal.empty_outbox(outbox).await?;
+        journal.replay(&mut recovery).await?;
+        let books = recovery.finish(Mark { change: journal.progress.change, offset: journal.progress.offset });
+        Ok((journal, books))
+    }
+
+    /// Notes the size of a record that the books have taken.
+    pub fn note_record(&mut self, bytes: usize) {
+        self.stream_bytes += bytes;
+    }
+
+    /// Commits all that the books have done since the last call, and returns how many increments that took.
+    pub async fn commit(&mut self, books: &mut Books) -> Result<usize> {
+        let is_snapshot = self.needs_snapshot(books.series().len());
+        let (parts, pages) = block_in_place(|| (books.ledger.drain(), pages::save(books, is_snapshot)));
+        let count = parts.iter().map(|part| part.deltas.len()).sum();
+        let booked = books.booked();
+        let mut next = AnalysisProgress {
+            offset: books.mark.offset,
+            change: books.mark.change,
+            pending: books.pending() as u64,
+            booked_offset: booked.offset,
+            booked_change: booked.change,
+            ..self.progress.clone()
+        };
+
+        let mut batch = Batch::new();
+        if is_snapshot {
+            self.pages.drain(..).for_each(|key| _ = batch.delete(&key));
+            (self.states, self.snapshot_pages, self.stream_bytes) = (0, pages.len(), 0);
+            next.replay_offset = next.offset;
+        }
+        let (mut outbox, mut early) = (VecDeque::new(), Batch::new());
+        for part in parts {
+            if batch.encoded_len() < BATCH_BYTES {
+                add(&mut batch, &part);
+            } else {
+                let key = self.number("outbox", &mut next);
+                self.put_early(&mut early, &key, stored::encode(&part)).await?;
+                outbox.push_back((key, part));
+            }
+        }
+        for page in pages {
+            let key = self.number("states", &mut next);
+            if batch.encoded_len() < BATCH_BYTES {
+                batch.put(&key, stored::encode(&page));
+            } else {
+                self.put_early(&mut early, &key, stored::encode(&page)).await?;
+            }
+            self.pages.push(key);
+            self.states += page.states.len();
+        }
+        if !early.is_empty() {
+            self.write(early).await?;
+        }
+
+        self.progress = AnalysisProgress { outbox: outbox.len() as u32, ..next };
+        self.write(batch).await?;
+        self.empty_outbox(outbox).await?;
+        if is_snapshot {
+            self.release_stream().await?;
+        }
+        Ok(count)
+    }
+
+    /// Lets the stream drop what the last snapshot covers.
+    pub async fn release_stream(&self) -> Result<()> {
+        self.stream.hold(STAGE, self.progress.replay_offset).await?;
+        Ok(())
+    }
+
+    fn needs_snapshot(&self, series: usize) -> bool {
+        let (least, most) = SNAPSHOT_STREAM_BYTES;
+        self.stream_bytes >= (series * STREAM_BYTES_PER_SERIES).clamp(least, most)
+            || self.pages.len() >= self.snapshot_pages + SNAPSHOT_PAGES
+            || self.states > series * SNAPSHOT_STATES_PER_SERIES
+    }
+
+    fn number(&self, kind: &str, next: &mut AnalysisProgress) -> String {
+        next.next_page += 1;
+        format!("{}{kind}/{:020}", self.prefix, next.next_page - 1)
+    }
+
+    async fn put_early(&mut self, early: &mut Batch, key: &str, value: Vec<u8>) -> Result<()> {
+        if early.put(key, value).encoded_len() >= BATCH_BYTES {
+            self.write(std::mem::take(early)).await?;
+        }
+        Ok(())
+    }
+
+    async fn empty_outbox(&mut self, mut outbox: VecDeque<(String, TotalIncrements)>) -> Result<()> {
+        ensure!(outbox.len() == self.progress.outbox as usize, "the outbox under {} is damaged", self.prefix);
+        while !outbox.is_empty() {
+            let mut batch = Batch::new();
+            while let Some((key, part)) = outbox.pop_front_if(|_| batch.encoded_len() < BATCH_BYTES) {
+                add(batch.delete(&key), &part);
+            }
+            self.progress.outbox = outbox.len() as u32;
+            self.write(batch).await?;
+        }
+        Ok(())
+    }
+
+    async fn replay(&mut self, recovery: &mut Recovery) -> Result<()> {
+        let (mut offset, end) = (self.progress.replay_offset, self.progress.offset);
+        while offset < end {
+            let records = self.stream.fetch(offset, RUN_BYTES, Duration::from_secs(5)).await?.records;
+            ensure!(!records.is_empty(), "the stream lacks the record at offset {offset}, which the totals include");
+            for bytes in records.iter().take((end - offset) as usize) {
+                // One that does not decode was a dead letter the first time.
+                block_in_place(|| Record::decode(bytes, offset).map(|record| recovery.add_record(&record)).ok());
+                self.note_record(bytes.len());
+                offset += 1;
+            }
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, batch: Batch) -> Result<()> {
+        Ok(self.fence.commit(batch, stored::encode(&self.progress)).await?)
+    }
+}
+
+fn add(batch: &mut Batch, part: &TotalIncrements) {
+    increments(part).for_each(|(key, delta)| _ = batch.add(key, delta));
+}
+
+fn progress_key(partition: u32) -> String {
+    format!("metering/progress/{partition}")
+}
+
+fn decode_progress(value: Option<&[u8]>) -> Result<AnalysisProgress, Status> {
+    value.map_or(Ok(AnalysisProgress::default()), stored::decode)
+}

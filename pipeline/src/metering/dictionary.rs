@@ -1,0 +1,197 @@
+//! The dictionary: where each meter stands, and how it counts, at each time. No I/O.
+//!
+//! It is the sum of numbered changes, and answers as of any of them. Analysis needs that to take back exactly what it
+//! once booked.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashMapExt, HashSet};
+use tallygrid_proto::v1::{
+    AwaitChangesResponse, DictionaryChange, DictionaryRow, EnrichResponse, MeterPlacement, MeterProfile, TotalsLayout,
+};
+
+use super::{decimal, names};
+
+/// The member of a meter that the dictionary does not place.
+pub const UNASSIGNED: &str = "unassigned";
+/// The level, and its one member, that holds every meter.
+pub const ALL: &str = "all";
+/// The level at which each meter is its own member.
+pub const METER: &str = "meter";
+/// The columns that are not levels.
+pub const FROM: &str = "from";
+pub const ROLLOVER: &str = "rollover";
+pub const MULTIPLIER: &str = "multiplier";
+pub const NET: &str = "net";
+pub const RESETS: &str = "resets";
+pub const QUANTITY: &str = "quantity";
+pub const RESERVED: [&str; 6] = [FROM, ROLLOVER, MULTIPLIER, NET, RESETS, QUANTITY];
+
+/// Past this many, it is cheaper to say that all meters changed than to list them.
+const LISTED_METERS: usize = 100_000;
+
+#[derive(Default)]
+pub struct Dictionary {
+    /// The first is change 1.
+    changes: Vec<Change>,
+    meters: HashMap<Arc<str>, Vec<Entry>>,
+    quantities: Vec<String>,
+    timezone_configured: bool,
+}
+
+struct Change {
+    layout: Arc<TotalsLayout>,
+    columns: Vec<String>,
+    /// Its distinct rows of cells. Most meters share theirs with many others.
+    cells: Vec<Vec<String>>,
+    meters: Vec<Arc<str>>,
+}
+
+/// One row about a meter. They sort in the order in which they take effect.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Entry {
+    from: i64,
+    change: u32,
+    cells: u32,
+}
+
+impl Dictionary {
+    /// The number of the newest change, or 0.
+    pub fn change(&self) -> u32 {
+        self.changes.len() as u32
+    }
+
+    /// Adds the next change.
+    pub fn apply(&mut self, change: DictionaryChange) {
+        let number = self.change() + 1;
+        let before = self.layout(self.change());
+        let mut layout = TotalsLayout::clone(&before);
+        if number == 1 {
+            (layout.timezone, layout.attribution) = (change.timezone, change.attribution);
+        }
+        self.timezone_configured |= change.timezone_configured;
+        add_new(&mut layout.windows, &change.windows);
+        add_new(&mut layout.levels, change.columns.iter().filter(|column| !RESERVED.contains(&column.as_str())));
+        add_new(&mut self.quantities, &change.quantities);
+
+        let (mut cells, mut numbers, mut meters) = (Vec::new(), HashMap::new(), Vec::new());
+        for row in change.rows {
+            let cells = *numbers.entry(row.cells).or_insert_with_key(|new| {
+                cells.push(new.clone());
+                cells.len() as u32 - 1
+            });
+            let entry = Entry { from: row.from.unwrap_or(i64::MIN), change: number, cells };
+            let meter = self.meters.entry(row.meter.into());
+            meters.push(meter.key().clone());
+            let entries = meter.or_insert_with(|| Vec::with_capacity(1));
+            entries.insert(entries.partition_point(|earlier| *earlier < entry), entry);
+        }
+        let layout = if layout == *before { before } else { Arc::new(layout) };
+        self.changes.push(Change { layout, columns: change.columns, cells, meters });
+    }
+
+    /// The totals that are kept as of a change.
+    pub fn layout(&self, change: u32) -> Arc<TotalsLayout> {
+        self.changes[..change as usize].last().map(|change| change.layout.clone()).unwrap_or_default()
+    }
+
+    /// The labels that readings have come with.
+    pub fn quantities(&self) -> &[String] {
+        &self.quantities
+    }
+
+    pub fn timezone_configured(&self) -> bool {
+        self.timezone_configured
+    }
+
+    pub fn contains(&self, meter: &str) -> bool {
+        self.meters.contains_key(meter)
+    }
+
+    /// In no set order.
+    pub fn meters(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.meters.keys()
+    }
+
+    /// Whether storing this row would change nothing.
+    pub fn holds(&self, columns: &[String], row: &DictionaryRow) -> bool {
+        let Some(entries) = self.meters.get(row.meter.as_str()) else { return false };
+        let same_time = entries.iter().filter(|entry| entry.from == row.from.unwrap_or(i64::MIN));
+        let stored: BTreeMap<&str, &str> = same_time.flat_map(|entry| self.cells(entry)).collect();
+        columns.iter().zip(&row.cells).all(|(column, cell)| stored.get(column.as_str()) == Some(&cell.as_str()))
+    }
+
+    /// Which meters the changes after `after` affect.
+    pub fn changes_after(&self, after: u32) -> AwaitChangesResponse {
+        let Some(changes @ [_, ..]) = self.changes.get(after as usize..) else {
+            return AwaitChangesResponse { change: after, ..AwaitChangesResponse::default() };
+        };
+        let rows: usize = changes.iter().map(|change| change.meters.len()).sum();
+        let all_meters = rows > LISTED_METERS || self.layout(after) != self.layout(self.change());
+        let listed = changes.iter().filter(|_| !all_meters).flat_map(|change| &change.meters);
+        AwaitChangesResponse { change: self.change(), all_meters, meters: listed.map(|id| id.to_string()).collect() }
+    }
+
+    /// The profiles of some series as of a change, which must have been applied.
+    pub fn enrich(&self, series: impl IntoIterator<Item = impl AsRef<str>>, change: u32) -> EnrichResponse {
+        let layout = self.layout(change);
+        let (mut profiles, mut profile_indexes, mut indexes) = (Vec::new(), Vec::new(), HashMap::new());
+        for series in series {
+            let (meter, label) = names::split_series(series.as_ref());
+            let entries = self.meters.get(meter).into_iter().flatten().filter(|entry| entry.change <= change);
+            let key = (entries.copied().collect::<Vec<Entry>>(), label.to_owned());
+            profile_indexes.push(*indexes.entry(key).or_insert_with_key(|(entries, label)| {
+                profiles.push(self.profile(entries, label, &layout.levels));
+                profiles.len() as u32 - 1
+            }));
+        }
+        EnrichResponse { layout: Some(TotalsLayout::clone(&layout)), profiles, profile_indexes }
+    }
+
+    fn profile(&self, entries: &[Entry], label: &str, levels: &[String]) -> MeterProfile {
+        let placement = |from, cells: &BTreeMap<&str, &str>| {
+            let cell = |column: &str| cells.get(column).copied().filter(|cell| !cell.is_empty());
+            let number = |column| cell(column).and_then(|cell| decimal::parse(cell.as_bytes()).ok());
+            MeterPlacement {
+                from,
+                members: levels.iter().map(|level| cell(level).unwrap_or(UNASSIGNED).into()).collect(),
+                quantity: cell(QUANTITY).unwrap_or(label).into(),
+                multiplier: number(MULTIPLIER).unwrap_or(decimal::ONE),
+                rollover: number(ROLLOVER).unwrap_or(0),
+                net: cell(NET).is_some(),
+                resets: cell(RESETS).is_some(),
+            }
+        };
+        let (mut cells, mut placements) = (BTreeMap::new(), Vec::new());
+        if entries.first().is_none_or(|first| first.from > i64::MIN) {
+            placements.push(placement(i64::MIN, &cells));
+        }
+        for same_time in entries.chunk_by(|a, b| a.from == b.from) {
+            cells.extend(same_time.iter().flat_map(|entry| self.cells(entry)));
+            placements.push(placement(same_time[0].from, &cells));
+        }
+        MeterProfile { placements }
+    }
+
+    fn cells(&self, entry: &Entry) -> impl Iterator<Item = (&str, &str)> + use<'_> {
+        let change = &self.changes[entry.change as usize - 1];
+        let cells = &change.cells[entry.cells as usize];
+        change.columns.iter().zip(cells).map(|(column, cell)| (column.as_str(), cell.as_str()))
+    }
+}
+
+/// The placement that holds at a time.
+pub fn placement_at(profile: &MeterProfile, time: i64) -> &MeterPlacement {
+    &profile.placements[profile.placements.partition_point(|placement| placement.from <= time) - 1]
+}
+
+/// The profile of each series that was asked for, in that order.
+pub fn profiles(enriched: &EnrichResponse) -> impl Iterator<Item = &MeterProfile> {
+    enriched.profile_indexes.iter().map(|index| &enriched.profiles[*index as usize])
+}
+
+fn add_new<'a>(names: &mut Vec<String>, more: impl IntoIterator<Item = &'a String>) {
+    let mut known: HashSet<String> = names.iter().cloned().collect();
+    names.extend(more.into_iter().filter(|name| known.insert(name.to_string())).cloned());
+}
