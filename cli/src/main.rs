@@ -7,7 +7,9 @@ mod exit;
 mod logs;
 mod metering;
 mod output;
+mod stats;
 mod status;
+mod tweets;
 
 use std::process::ExitCode;
 
@@ -58,6 +60,11 @@ enum Command {
     Status,
     #[command(flatten)]
     Metering(metering::Command),
+    /// Load, list and replay tweets
+    #[command(subcommand)]
+    Tweets(tweets::Command),
+    #[command(flatten)]
+    Stages(stats::Command),
     /// Show and change where raw readings are stored
     #[command(subcommand)]
     Baskets(baskets::Command),
@@ -69,6 +76,8 @@ impl Command {
             Self::Baskets(command) => baskets::run(command, global).await,
             Self::Demo(args) => demo::run(args, global).await,
             Self::Metering(command) => metering::run(command, global).await,
+            Self::Tweets(command) => tweets::run(command, global).await,
+            Self::Stages(command) => stats::run(command, global).await,
             Self::Status => status::run(global).await,
         }
     }

@@ -24,7 +24,10 @@ use crate::output::Cell;
 use city::{City, Truth};
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
+    #[command(subcommand)]
+    other: Option<Other>,
     /// The meters of the simulated city
     #[arg(long, default_value_t = 2000, value_parser = 1..=1_000_000)]
     meters: i64,
@@ -33,10 +36,22 @@ pub struct Args {
     days: i64,
 }
 
+#[derive(clap::Subcommand)]
+enum Other {
+    /// Score and store a bursty feed of made-up tweets instead
+    Tweets,
+}
+
 pub async fn run(args: Args, global: &Global) -> Result<()> {
     let city = City { meters: args.meters as usize, days: args.days as i32 };
+    let demo = async {
+        match args.other {
+            Some(Other::Tweets) => crate::tweets::trial::demo(global).await,
+            None => meter_a_city(city, global).await,
+        }
+    };
     tokio::select! {
-        outcome = meter_a_city(city, global) => outcome,
+        outcome = demo => outcome,
         _ = tokio::signal::ctrl_c() => bail!("interrupted"),
     }
 }
