@@ -72,6 +72,9 @@ impl Router {
     pub async fn feed(&self, server: &str, partition: u32) -> Result<()> {
         let mut backoff = Backoff::default();
         loop {
+            if let Some(writer) = self.servers.local(server) {
+                writer.opened().await;
+            }
             if let Some(offset) = self.offset_of(server, partition).await {
                 self.feed_from(server, partition, offset).await?;
             }

@@ -59,6 +59,11 @@ impl Writer {
         self.session.send_modify(|current| *current = session);
     }
 
+    /// Returns once the store is open.
+    pub async fn opened(&self) {
+        drop(self.session.subscribe().wait_for(Result::is_ok).await);
+    }
+
     /// Whether or not the server gets as far as the demand within its wait.
     pub async fn report(&self, demand: &BasketDemand, sync: bool) -> Result<BasketServerReport, Status> {
         let session = self.session()?;

@@ -1,3 +1,10 @@
 //! End-to-end tests, on real processes. They are one binary, since each further one would be linked apart.
 
+mod analysis;
 mod harness;
+mod baskets;
+mod chaos;
+mod grid;
+mod servers;
+mod runtime;
+mod tweets;

@@ -2,6 +2,7 @@
 //!
 //! There are no transactions, so the rows go in first and the ledger after them. Rows that a crash leaves ahead of the
 //! ledger are written again under the same key: the table's engine merges them in time, and reads skip them until then.
+//! Nor does the server sync its inserts, so a table that has fewer rows than its ledger counts is copied afresh.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use bytes::{Buf, BufMut};
 use futures::future::try_join_all;
 use prost::Message;
 use prost::encoding::{decode_varint, encode_varint};
-use tallygrid_proto::v1::{BasketLedger, ReadBasketResponse};
+use tallygrid_proto::v1::{BasketGap, BasketLedger, ReadBasketResponse};
 
 use super::Store;
 use super::table::{self, Gather, Line, SCAN_ROWS};
@@ -37,8 +38,19 @@ pub async fn open(url: &ClickHouseUrl) -> Result<(Arc<dyn Store>, Option<BasketL
     client.run(LEDGER_TABLE).await?;
     let stored =
         client.run("SELECT ledger FROM tallygrid_ledger ORDER BY serial DESC LIMIT 1 FORMAT RowBinary").await?;
-    let ledger = (!stored.is_empty()).then(|| BasketLedger::decode_length_delimited(stored)).transpose()?;
-    Ok((Arc::new(Tables(client)), ledger))
+    let mut ledger = (!stored.is_empty()).then(|| BasketLedger::decode_length_delimited(stored)).transpose()?;
+    let tables = Tables(client);
+    if let Some(BasketLedger { baskets, offsets, .. }) = &mut ledger {
+        for (basket, held) in baskets {
+            tables.create(basket).await?;
+            let count = format!("SELECT count() FROM {} FORMAT RowBinary", quoted('`', basket));
+            if tables.0.run(count).await?.try_get_u64_le()? < held.rows {
+                tracing::warn!(basket, "{url} has lost rows: copying the basket again");
+                (held.rows, held.gaps) = (0, vec![BasketGap { to: offsets.clone(), ..BasketGap::default() }]);
+            }
+        }
+    }
+    Ok((Arc::new(tables), ledger))
 }
 
 #[tonic::async_trait]

@@ -6,6 +6,7 @@ use tallygrid_cluster::databases::Database;
 
 use super::*;
 use crate::baskets::codec;
+use crate::baskets::ledger::is_whole;
 use crate::metering::row::{Row, RowKind};
 
 type Contents = BTreeMap<String, Vec<Row>>;
@@ -216,4 +217,18 @@ async fn clickhouse_conforms_and_rows_that_are_written_again_read_once() -> Resu
     subject.store.write(vec![rows], &subject.ledger).await?;
     subject.check().await?;
     notices_a_restore(&mut subject, &database).await
+}
+
+#[tokio::test]
+async fn a_clickhouse_table_that_has_lost_rows_is_not_taken_for_whole() -> Result<()> {
+    let database = Database::clickhouse().await?;
+    let mut subject = Subject::open(database.url()).await?;
+    let rows = [BASKET, ODD_BASKET].map(|basket| subject.rows(basket, &["a".into()], 3));
+    subject.ledger.offsets = vec![1];
+    subject.ledger.baskets.values_mut().for_each(|held| held.rows = 3);
+    subject.write(rows.into()).await?;
+    subject.store.remove(BASKET).await?;
+    let ledger = subject.reopen().await?.1.unwrap();
+    assert_eq!([BASKET, ODD_BASKET].map(|basket| is_whole(&ledger, basket)), [false, true]);
+    Ok(())
 }

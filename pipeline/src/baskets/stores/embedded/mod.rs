@@ -12,10 +12,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::{Mutex, RwLock};
 use tallygrid_proto::v1::{BasketLedger, ReadBasketResponse};
 use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 
 use super::{Page, Store};
 use crate::baskets::codec;
@@ -96,7 +97,10 @@ impl Store for Embedded {
     }
 
     async fn tidy(&self, idle: bool) -> Result<bool> {
-        self.run(move |trees| trees.merge_once(idle)).await
+        // A long merge must not keep the process from stopping.
+        let abandoned = CancellationToken::new();
+        let _when_dropped = abandoned.clone().drop_guard();
+        self.run(move |trees| trees.merge_once(idle, &abandoned)).await
     }
 
     async fn read(&self, basket: &str, after: String, only: Vec<String>) -> Result<ReadBasketResponse> {
@@ -133,7 +137,7 @@ impl Trees {
             for (basket, shared) in self.baskets.read().iter() {
                 let mut tree = shared.write();
                 // Its rows would be lost, and the ledger would say that they are stored.
-                anyhow::ensure!(tree.frozen.is_empty(), "an earlier sync failed");
+                ensure!(tree.frozen.is_empty(), "an earlier sync failed");
                 if !tree.buffer.is_empty() {
                     tree.frozen = Arc::new(std::mem::take(&mut tree.buffer));
                     frozen.push((basket.clone(), shared.clone(), tree.frozen.clone()));
@@ -167,7 +171,7 @@ impl Trees {
         self.files.delete(&segments)
     }
 
-    fn merge_once(&self, idle: bool) -> Result<bool> {
+    fn merge_once(&self, idle: bool, abandoned: &CancellationToken) -> Result<bool> {
         let _merging = self.merging.lock();
         let due = |tree: &Arc<RwLock<Tree>>| Some((tree.clone(), due_for_merging(tree.read().segments.clone(), idle)?));
         let Some((tree, old)) = self.baskets.read().values().filter_map(due).max_by_key(|(_, old)| old.len()) else {
@@ -178,6 +182,7 @@ impl Trees {
             cursors.iter_mut().try_for_each(|cursor| cursor.seek(b""))?;
             let (mut series, mut bytes, mut rows) = (Vec::new(), Vec::new(), Vec::new());
             while let Some(next) = least(&cursors) {
+                ensure!(!abandoned.is_cancelled(), "the merge was abandoned");
                 next.clone_into(&mut series);
                 bytes.clear();
                 let runs = take(&mut cursors, &series, &mut bytes)?;

@@ -1,0 +1,111 @@
+//! Servers that die, lose their disks, or come back with less than they had.
+
+use tallygrid_cluster::databases::{Database, PASSWORD};
+
+use super::*;
+
+const PAIR: [&[&str]; 2] = [&["router", "writer", "--server-name", "a"], &["router", "writer", "--server-name", "b"]];
+
+#[tokio::test]
+async fn a_server_that_lost_its_disk_is_rebuilt_and_with_no_whole_copy_a_read_fails() -> Result<()> {
+    let cluster = services(&PAIR).start().await?;
+    let feed = Feed::of(&cluster, 200);
+    feed.hours(20..30).await?;
+    feed.trimmed().await?;
+
+    cluster.kill(2).await?;
+    std::fs::remove_dir_all(cluster.data_folder(2))?;
+    feed.hours([31, 3]).await?;
+    feed.check().await?;
+
+    // The empty server is up and follows the stream, but the only whole copy is away.
+    cluster.kill(3).await?;
+    cluster.restart(2).await?;
+    let refusal = feed.check().await.unwrap_err().to_string();
+    assert!(refusal.contains("a: it has yet to copy some rows"), "{refusal}");
+
+    cluster.restart(3).await?;
+    feed.stored().await;
+    assert_eq!(settled(&cluster, 2).await?, BTreeMap::from([("a".into(), feed.rows()), ("b".into(), feed.rows())]));
+    cluster.kill(3).await?;
+    Ok(feed.check().await?)
+}
+
+#[tokio::test]
+async fn a_dead_server_does_not_stop_ingest_and_catches_up_from_the_other_copy() -> Result<()> {
+    let cluster = services(&PAIR).start().await?;
+    let names = (0..).map(|number| format!("{number:0500}"));
+    let feed = Feed::new(&cluster, names.filter(|meter| partition_of(meter, PARTITIONS) == 0).take(4000));
+    feed.hour(0).await?;
+    feed.trimmed().await?;
+
+    cluster.kill(2).await?;
+    let capacity = feed.partitions[0].describe().await?.capacity_bytes;
+    for hour in 1..=(capacity / (4000 * 500) + 5).cast_signed() {
+        feed.hour(hour).await?;
+        feed.partitions[0].hold("analysis", u64::MAX).await?;
+    }
+    assert!(feed.partitions[0].describe().await?.start_offset > 1, "the stream has moved on without the server");
+
+    cluster.restart(2).await?;
+    cluster.wait_ready().await?;
+    feed.stored().await;
+    settled(&cluster, 2).await?;
+    cluster.kill(3).await?;
+    Ok(feed.check().await?)
+}
+
+async fn comes_back_from_an_old_backup(database: Database) -> Result<()> {
+    let cluster = services(&[PAIR[0], &["router", "writer", "--store", database.url()]]).start().await?;
+    let feed = Feed::of(&cluster, 50);
+    feed.hours(0..3).await?;
+    feed.stored().await;
+    database.back_up().await?;
+    feed.hours(22..26).await?;
+    feed.trimmed().await?;
+
+    // While the database is away the other server goes on.
+    database.kill()?;
+    feed.hour(4).await?;
+    feed.check().await?;
+    let away = baskets(&cluster, 2, "servers").await?;
+
+    database.restore().await?;
+    feed.hour(5).await?;
+    let is_rebuilt = async || settled(&cluster, 2).await.is_ok_and(|rows| rows.values().eq(&[feed.rows(); 2]));
+    eventually("both servers have every row", is_rebuilt).await;
+    cluster.kill(2).await?;
+    feed.check().await?;
+
+    let config = feed.grid.get("baskets/config").await?.1.unwrap();
+    let seen = format!("{away:?} {config:?} {}", std::fs::read_to_string(cluster.log(3))?);
+    assert!(seen.contains("@127.0.0.1") && !seen.contains(PASSWORD), "{seen}");
+    Ok(())
+}
+
+#[tokio::test]
+async fn postgres_that_comes_back_from_an_old_backup_is_rebuilt() -> Result<()> {
+    comes_back_from_an_old_backup(Database::postgres().await?).await
+}
+
+#[tokio::test]
+async fn clickhouse_that_comes_back_from_an_old_backup_is_rebuilt() -> Result<()> {
+    comes_back_from_an_old_backup(Database::clickhouse().await?).await
+}
+
+#[tokio::test]
+async fn a_server_that_is_lost_for_good_is_rebuilt_on_the_others() -> Result<()> {
+    let cluster = services(&[PAIR[0], PAIR[1], &["router", "writer", "--server-name", "c"]]).start().await?;
+    let feed = Feed::of(&cluster, 100);
+    feed.hours(22..26).await?;
+    feed.trimmed().await?;
+    assert!(baskets(&cluster, 2, "rebuild c").await.unwrap_err().to_string().contains("not lost"));
+
+    cluster.kill(4).await?;
+    feed.hour(0).await?;
+    baskets(&cluster, 2, "rebuild c").await?;
+    feed.trimmed().await?;
+    assert_eq!(settled(&cluster, 2).await?, BTreeMap::from([("a".into(), feed.rows()), ("b".into(), feed.rows())]));
+    cluster.kill(3).await?;
+    Ok(feed.check().await?)
+}
