@@ -1,12 +1,14 @@
 //! The `tallygrid` command: argument parsing, wiring and output. Each group of commands has a module.
 
 mod baskets;
+mod cluster;
 mod connect;
 mod demo;
 mod exit;
 mod logs;
 mod metering;
 mod output;
+mod serve;
 mod stats;
 mod status;
 mod tweets;
@@ -56,6 +58,10 @@ impl Global {
 enum Command {
     /// Start three nodes, meter a simulated city, kill the leader midway, and check the totals
     Demo(demo::Args),
+    #[command(flatten)]
+    Serve(serve::Command),
+    /// Run a cluster of local processes, and break it
+    Cluster(cluster::Command),
     /// Say whether the system is ready; exits 0 once it is
     Status,
     #[command(flatten)]
@@ -74,6 +80,8 @@ impl Command {
     async fn run(self, global: &Global) -> anyhow::Result<()> {
         match self {
             Self::Baskets(command) => baskets::run(command, global).await,
+            Self::Serve(command) => serve::run(command, global).await,
+            Self::Cluster(command) => cluster::run(command, global).await,
             Self::Demo(args) => demo::run(args, global).await,
             Self::Metering(command) => metering::run(command, global).await,
             Self::Tweets(command) => tweets::run(command, global).await,
@@ -86,7 +94,7 @@ impl Command {
 #[tokio::main]
 async fn main() -> ExitCode {
     let Cli { command, global, logs } = Cli::parse();
-    logs.install(false);
+    logs.install(matches!(command, Command::Serve(_)));
     exit::report(command.run(&global).await)
 }
 

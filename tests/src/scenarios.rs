@@ -67,6 +67,22 @@ pub const SCENARIOS: &[Scenario] = &[
 pub const PLANTED_BUGS: &[Scenario] = &[
     scenario("skip-fsync", "the log is never synced",
         "--workloads counters --faults power-loss"),
+    scenario("no-deduplication", "a request that is sent again runs again",
+        "--workloads counters,streams --faults drop-replies"),
+    scenario("guard-before-deduplication", "a retry fails its guard on its own first attempt",
+        "--workloads list-append --faults drop-replies"),
+    scenario("increments-pass-guards", "increments are left out of the table of recent writes",
+        "--workloads transfers --faults slow"),
+    scenario("read-latest", "a shard answers with its latest state, not that of the read's version",
+        "--workloads transfers --faults slow"),
+    scenario("read-before-last-write", "a read does not wait for the shard's last write",
+        "--workloads counters --faults slow"),
+    scenario("unconfirmed-read", "a leader serves reads without asking whether it still leads",
+        "--workloads counters,registers --faults partition"),
+    scenario("shard-takes-repeats", "a shard applies a run of its outbox again",
+        "--workloads counters,transfers --faults slow,kill,partition"),
+    scenario("unguarded-offset", "analysis commits totals without a guard on its offset",
+        "--workloads metering --faults pause-service --rate 500"),
 ];
 
 #[cfg(test)]

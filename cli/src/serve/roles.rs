@@ -8,6 +8,7 @@ use tallygrid_pipeline::baskets;
 use tallygrid_pipeline::metering;
 use tallygrid_pipeline::runtime::Runtime;
 use tallygrid_pipeline::store::StoreUrl;
+use tallygrid_pipeline::tweets::{self, Location};
 use tonic::service::RoutesBuilder;
 
 use super::config::Config;
@@ -43,6 +44,16 @@ pub struct PipelineArgs {
     /// Keep this process's basket servers for the members that are pinned to this group
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
+    /// A feed or a file of tweets to read; repeat it for several
+    #[arg(long, value_name = "URL|FILE")]
+    source: Vec<Location>,
+    /// Lines of term<TAB>score, in place of the built-in sentiment lexicon
+    #[arg(long, value_name = "URL|FILE")]
+    lexicon: Option<Location>,
+    /// Where to store tweets: rocksdb:FOLDER or postgres://... [default: the first PostgreSQL --store, or in the data
+    /// folder]
+    #[arg(long, value_name = "URL", env = "TALLYGRID_TWEET_STORE", hide_env_values = true)]
+    tweet_store: Option<String>,
 }
 
 /// What a process's roles are started with.
@@ -58,7 +69,7 @@ pub struct Roles<'a> {
 }
 
 impl Roles<'_> {
-    pub fn start(self, runtime: &Runtime, routes: &mut RoutesBuilder) -> Result<()> {
+    pub async fn start(self, runtime: &Runtime, routes: &mut RoutesBuilder) -> Result<()> {
         let reader = baskets::start(runtime, self.baskets()?, routes)?;
         let [ingest, enrichment, analysis] =
             [Role::Ingest, Role::Enrichment, Role::Analysis].map(|role| self.roles.contains(&role));
@@ -69,7 +80,20 @@ impl Roles<'_> {
             reader,
             routes,
         )?;
+        if self.roles.contains(&Role::Tweets) {
+            let mut settings = self.config.tweets.clone();
+            settings.sources.extend_from_slice(&self.args.source);
+            settings.lexicon = self.args.lexicon.clone().or(settings.lexicon);
+            tweets::start(runtime, &settings, &self.tweet_store()?, routes).await?;
+        }
         Ok(())
+    }
+
+    fn tweet_store(&self) -> Result<StoreUrl> {
+        // Without baskets to store, --store can only be meant for tweets.
+        let suits = |url: &&String| url.starts_with("postgres") || !self.roles.contains(&Role::Writer);
+        let url = self.args.tweet_store.as_ref().or(self.args.store.iter().find(suits));
+        url.map_or_else(|| Ok(StoreUrl::Embedded(self.data.join("tweets"))), |url| url.parse())
     }
 
     fn baskets(&self) -> Result<baskets::Settings> {

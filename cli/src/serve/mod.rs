@@ -1,0 +1,247 @@
+//! The servers: `up`, `node` and `service`. Each is one process on one port, with a grid node, pipeline roles or both.
+
+mod config;
+mod faults;
+mod roles;
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand, ValueEnum};
+use prometheus_client::registry::Registry;
+use tallygrid_client::Client;
+use tallygrid_node::{LinkFaults, Node, NodeConfig};
+use tallygrid_pipeline::runtime::{Runtime, metrics_routes};
+use tallygrid_proto::transport;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tonic::service::{Routes, RoutesBuilder};
+use tonic::transport::server::TcpIncoming;
+
+use crate::Global;
+use crate::connect::DEFAULT_ADDRESS;
+pub use config::Config;
+use faults::Faults;
+use roles::{PipelineArgs, Role, Roles};
+
+/// How long a stopping pipeline has to hand its partitions over. Without a quorum it cannot, and its leases run out.
+const HANDOVER: Duration = Duration::from_secs(1);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run everything in one process, in the foreground
+    Up {
+        #[command(flatten)]
+        server: Server,
+        #[command(flatten)]
+        member: Member,
+        #[command(flatten)]
+        pipeline: PipelineArgs,
+    },
+    /// Run one node of the grid, without the pipeline
+    Node {
+        #[command(flatten)]
+        server: Server,
+        #[command(flatten)]
+        member: Member,
+    },
+    /// Run parts of the pipeline, on the grid that --addr names
+    #[command(mut_arg("listen", |listen| listen.required(true)))]
+    Service {
+        #[arg(required = true, value_name = "ROLE")]
+        roles: Vec<Role>,
+        #[command(flatten)]
+        server: Server,
+        /// The address at which others reach this process [default: the one that it listens on]
+        #[arg(long, value_name = "HOST:PORT")]
+        advertise: Option<String>,
+        #[command(flatten)]
+        pipeline: PipelineArgs,
+    },
+}
+
+#[derive(Args)]
+pub struct Server {
+    /// Where to keep data
+    #[arg(long, value_name = "DIR", default_value = "tallygrid-data")]
+    data: PathBuf,
+    /// Where to serve gRPC and HTTP [default: this node's address in --members, or 127.0.0.1:7400]
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: Option<String>,
+    /// A TOML file of settings
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Stop when standard input closes, as it does when the program that started this one ends
+    #[arg(long, hide = true)]
+    stop_with_stdin: bool,
+}
+
+#[derive(Args)]
+pub struct Member {
+    /// The addresses of all nodes, separated by commas, in the same order on each [default: only this one]
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', requires = "number")]
+    members: Vec<String>,
+    /// This node's place in --members, from 1
+    #[arg(long, value_name = "K", requires = "members")]
+    number: Option<u32>,
+    /// On an empty folder, take the place of a node whose data is lost
+    #[arg(long, requires = "members")]
+    replace: bool,
+    /// Offer the service through which the local cluster breaks the network
+    #[arg(long, hide = true)]
+    allow_faults: bool,
+}
+
+pub async fn run(command: Command, global: &Global) -> Result<()> {
+    match command {
+        Command::Up { server, member, pipeline } => {
+            let mut process = Process::bind(server, member.address()?).await?;
+            let grid = process.add_node(member)?;
+            process.add_pipeline(Role::value_variants(), &pipeline, Client::new(grid)?).await?;
+            process.run().await
+        }
+        Command::Node { server, member } => {
+            let mut process = Process::bind(server, member.address()?).await?;
+            process.add_node(member)?;
+            process.run().await
+        }
+        Command::Service { roles, server, advertise, pipeline } => {
+            let mut process = Process::bind(server, advertise).await?;
+            process.add_pipeline(&roles, &pipeline, global.client()?).await?;
+            process.run().await
+        }
+    }
+}
+
+impl Member {
+    fn address(&self) -> Result<Option<String>> {
+        let Some(number) = self.number else { return Ok(None) };
+        let count = self.members.len();
+        ensure!(
+            (1..=count).contains(&(number as usize)),
+            "--number is {number}, but --members lists nodes 1 to {count}"
+        );
+        Ok(Some(self.members[number as usize - 1].clone()))
+    }
+}
+
+/// A server being put together.
+struct Process {
+    data: PathBuf,
+    config: Config,
+    listener: TcpListener,
+    /// Where others reach it.
+    address: String,
+    stop: CancellationToken,
+    routes: RoutesBuilder,
+    node: Option<GridNode>,
+    runtime: Option<Runtime>,
+}
+
+struct GridNode {
+    node: Node,
+    number: u32,
+    nodes: u32,
+    faults: Option<LinkFaults>,
+}
+
+impl Process {
+    async fn bind(server: Server, address: Option<String>) -> Result<Self> {
+        let stop = stop_requests(server.stop_with_stdin)?;
+        let config = Config::load(server.config.as_deref())?;
+        let listen = server.listen.as_deref().or(address.as_deref()).unwrap_or(DEFAULT_ADDRESS);
+        let listener = TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
+        let bound = listener.local_addr()?;
+        let reachable =
+            if bound.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())) } else { bound };
+        let address = address.unwrap_or_else(|| reachable.to_string());
+        let routes = RoutesBuilder::default();
+        Ok(Self { data: server.data, config, listener, address, stop, routes, node: None, runtime: None })
+    }
+
+    /// Returns the addresses of the grid, with this node's first.
+    fn add_node(&mut self, member: Member) -> Result<Vec<String>> {
+        let number = member.number.unwrap_or(1);
+        let mut members = if member.members.is_empty() { vec![self.address.clone()] } else { member.members };
+        let defaults = NodeConfig::new(self.data.join("grid"), number, members.clone());
+        let config = NodeConfig {
+            replace: member.replace,
+            shards: self.config.shards.unwrap_or(defaults.shards),
+            partitions: self.config.partitions.unwrap_or(defaults.partitions),
+            checkpoint_bytes: self.config.checkpoint_bytes.unwrap_or(defaults.checkpoint_bytes),
+            ..defaults
+        };
+        let faults = member.allow_faults.then(|| config.links.clone());
+        let node = Node::open(config)?;
+        node.add_services(&mut self.routes);
+        self.node = Some(GridNode { node, number, nodes: members.len() as u32, faults });
+        members.rotate_left(number as usize - 1);
+        Ok(members)
+    }
+
+    async fn add_pipeline(&mut self, roles: &[Role], args: &PipelineArgs, grid: Client) -> Result<()> {
+        let runtime = self.runtime.insert(Runtime::new(&self.address, grid, self.stop.clone()));
+        runtime.add_services(&mut self.routes);
+        let name = self.node.as_ref().map_or_else(|| self.address.clone(), |node| format!("node-{}", node.number));
+        let is_alone = self.node.as_ref().is_some_and(|node| node.nodes == 1);
+        Roles { roles, args, config: &self.config, data: &self.data, name, is_alone }.start(runtime, &mut self.routes).await
+    }
+
+    /// Serves until asked to stop. The pipeline stops first, since it needs the grid to do so.
+    async fn run(self) -> Result<()> {
+        let metrics = metrics_routes(self.runtime.clone(), Registry::default());
+        let mut routes = Routes::from(self.routes.routes().into_axum_router().merge(metrics));
+        if let Some(GridNode { faults: Some(links), nodes, .. }) = &self.node {
+            routes = Faults::install(routes, links.clone(), *nodes);
+        }
+        tracing::info!(address = %self.listener.local_addr()?, data = %self.data.display(), "listening");
+        let connections = TcpIncoming::from(self.listener).with_nodelay(Some(true));
+        let server = transport::server().accept_http1(true).add_routes(routes).serve_with_incoming(connections);
+
+        let pipeline_stopped = CancellationToken::new();
+        let pipeline = async {
+            self.stop.cancelled().await;
+            tracing::info!("stopping");
+            if let Some(runtime) = &self.runtime {
+                let _ = timeout(HANDOVER, runtime.stopped()).await;
+            }
+            pipeline_stopped.cancel();
+            Ok(())
+        };
+        let grid = async {
+            match self.node {
+                Some(GridNode { node, .. }) => node.run(pipeline_stopped.clone()).await,
+                None => Ok(()),
+            }
+        };
+        tokio::select! {
+            stopped = async { tokio::try_join!(pipeline, grid) } => stopped.and_then(|_| self.runtime.as_ref().map_or(Ok(()), Runtime::outcome)),
+            served = server => {
+                served?;
+                bail!("the listener has closed")
+            }
+        }
+    }
+}
+
+/// A token that Ctrl-C or SIGTERM cancels.
+pub fn stop_requests(with_stdin: bool) -> io::Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
+        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move { signals.recv().await.inspect(|()| stop.cancel()) });
+    }
+    if with_stdin {
+        let stop = stop.clone();
+        std::thread::spawn(move || {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            stop.cancel();
+        });
+    }
+    Ok(stop)
+}
