@@ -1,10 +1,12 @@
 //! The `tallygrid` command: argument parsing, wiring and output. Each group of commands has a module.
 
 mod baskets;
+mod bench;
 mod cluster;
 mod connect;
 mod demo;
 mod exit;
+mod kv;
 mod logs;
 mod metering;
 mod output;
@@ -64,6 +66,12 @@ enum Command {
     Cluster(cluster::Command),
     /// Say whether the system is ready; exits 0 once it is
     Status,
+    /// Read and change values and counters
+    #[command(subcommand)]
+    Kv(kv::Command),
+    /// Put a running system under load, and measure it
+    #[command(subcommand)]
+    Bench(bench::Command),
     #[command(flatten)]
     Metering(metering::Command),
     /// Load, list and replay tweets
@@ -86,6 +94,8 @@ impl Command {
             Self::Metering(command) => metering::run(command, global).await,
             Self::Tweets(command) => tweets::run(command, global).await,
             Self::Stages(command) => stats::run(command, global).await,
+            Self::Kv(command) => kv::run(command, global).await,
+            Self::Bench(command) => bench::run(command, global),
             Self::Status => status::run(global).await,
         }
     }

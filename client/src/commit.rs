@@ -214,7 +214,13 @@ impl Pipeline {
             }
         }
         match cause {
-            Some(status) => self.send_again(again, &status),
+            Some(status) => {
+                self.send_again(again, &status);
+                // A node that cannot reach a leader may be cut off, while a full grid is as full on any node.
+                if status.code() != Code::ResourceExhausted {
+                    return Err(status);
+                }
+            }
             None => self.retry = Retry::new(),
         }
         let node = self.call.as_ref().map(|call| call.node);

@@ -194,7 +194,9 @@ impl Process {
 
     /// Serves until asked to stop. The pipeline stops first, since it needs the grid to do so.
     async fn run(self) -> Result<()> {
-        let metrics = metrics_routes(self.runtime.clone(), Registry::default());
+        let mut registry = Registry::default();
+        self.node.iter().for_each(|grid| grid.node.register_metrics(&mut registry));
+        let metrics = metrics_routes(self.runtime.clone(), registry);
         let mut routes = Routes::from(self.routes.routes().into_axum_router().merge(metrics));
         if let Some(GridNode { faults: Some(links), nodes, .. }) = &self.node {
             routes = Faults::install(routes, links.clone(), *nodes);

@@ -1,0 +1,38 @@
+//! Calls as a plain generated stub makes them: unary, on a connection of its own.
+
+use prost::Message;
+use tallygrid_client::{Batch, Client};
+use tallygrid_proto::transport;
+use tallygrid_proto::v1::grid_service_client::GridServiceClient;
+use tallygrid_proto::v1::{CommitRequest, OpenSessionRequest};
+use tonic::transport::Channel;
+
+pub struct Stub {
+    grid: GridServiceClient<Channel>,
+    session: u64,
+    sequence: u64,
+}
+
+impl Stub {
+    pub async fn connect(address: &str) -> anyhow::Result<Self> {
+        let mut grid = GridServiceClient::new(transport::channel(address)?);
+        let session = grid.open_session(OpenSessionRequest {}).await?.into_inner().session;
+        Ok(Self { grid, session, sequence: 0 })
+    }
+
+    pub async fn commit(&mut self, batch: Batch) -> anyhow::Result<()> {
+        self.sequence += 1;
+        let request = CommitRequest::decode(&*batch.into_request(self.session, self.sequence))?;
+        self.grid.commit(request).await?;
+        Ok(())
+    }
+}
+
+/// The given address that leads the sequencer, or else the first.
+pub async fn best_address<'a>(client: &Client, addresses: &'a [String]) -> anyhow::Result<&'a str> {
+    let status = client.status().await?;
+    let leader = status.replicas.iter().find(|replica| replica.group == "sequencer").map(|replica| replica.leader);
+    let leader = status.members.iter().find(|member| Some(member.node) == leader);
+    let given = addresses.iter().find(|address| leader.is_some_and(|leader| leader.address == **address));
+    Ok(given.unwrap_or(&addresses[0]))
+}

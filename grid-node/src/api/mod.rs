@@ -1,0 +1,12 @@
+//! The public gRPC services. They check requests and name outcomes; the work is done in `grid`.
+
+mod cluster;
+mod grid;
+mod stream;
+
+use crate::grid::GridHandle;
+
+#[derive(Clone)]
+pub struct Api {
+    pub grid: GridHandle,
+}

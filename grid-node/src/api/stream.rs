@@ -1,0 +1,112 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use prost::Message;
+use tallygrid_proto::limits::{BATCH_BYTES, NAME_BYTES};
+use tallygrid_proto::v1::stream_service_server::StreamService;
+use tallygrid_proto::v1::{
+    AppendRequest, AppendResponse, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest,
+    HoldResponse, OpenProducerRequest, OpenProducerResponse, ReleaseRequest, ReleaseResponse,
+};
+use tonic::{Request, Response, Status};
+use tracing::Instrument;
+
+use super::Api;
+use crate::grid::Grid;
+use crate::layout::GroupId;
+use crate::peer::decode_reply;
+use crate::verdict::{Verdict, only_result};
+use crate::wire::partition_command::Command;
+use crate::wire::{PartitionCommand, call::Body};
+
+const DEFAULT_FETCH_BYTES: u32 = 1 << 20;
+const LONGEST_FETCH_WAIT_MS: u32 = 10_000;
+const RECORDS_PER_APPEND: usize = 100_000;
+
+impl Api {
+    /// Checks a request's partition and names.
+    async fn partition(&self, partition: u32, names: &[&str]) -> Result<(Arc<Grid>, GroupId), Status> {
+        let grid = self.grid.get().await?;
+        if partition >= grid.layout.partitions {
+            return Err(Status::invalid_argument(format!(
+                "there is no partition {partition}: streams have {}",
+                grid.layout.partitions
+            )));
+        }
+        if !names.iter().all(|name| (1..=NAME_BYTES).contains(&name.len())) {
+            return Err(Status::invalid_argument(format!(
+                "the name of a stream or a consumer must have 1 to {NAME_BYTES} bytes"
+            )));
+        }
+        Ok((grid, GroupId::Partition(partition)))
+    }
+}
+
+async fn propose((grid, group): (Arc<Grid>, GroupId), command: Command) -> Result<u64, Status> {
+    only_result(
+        grid.ask_leader(group, Body::Propose(PartitionCommand { command: Some(command) }.encode_to_vec().into()))
+            .await?,
+    )
+}
+
+#[tonic::async_trait]
+impl StreamService for Api {
+    async fn open_producer(
+        &self,
+        request: Request<OpenProducerRequest>,
+    ) -> Result<Response<OpenProducerResponse>, Status> {
+        let producer = crate::sessions::fresh_id();
+        propose(self.partition(request.get_ref().partition, &[]).await?, Command::OpenProducer(producer)).await?;
+        Ok(Response::new(OpenProducerResponse { producer }))
+    }
+
+    async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
+        let request = request.into_inner();
+        let target = self.partition(request.partition, &[&request.stream]).await?;
+        if request.records.len() > RECORDS_PER_APPEND {
+            return Err(Status::invalid_argument(format!(
+                "an append is over the limit of {RECORDS_PER_APPEND} records"
+            )));
+        }
+        if request.encoded_len() > BATCH_BYTES {
+            Verdict::BatchTooLarge.result()?;
+        }
+        let span =
+            tracing::debug_span!("append", group = %target.1, producer = request.producer, sequence = request.sequence);
+        let offset = propose(target, Command::Append(request)).instrument(span.clone()).await?;
+        tracing::debug!(parent: &span, offset, "appended");
+        Ok(Response::new(AppendResponse { offset }))
+    }
+
+    async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<FetchResponse>, Status> {
+        let mut request = request.into_inner();
+        let (grid, group) = self.partition(request.partition, &[&request.stream]).await?;
+        request.max_bytes =
+            if request.max_bytes == 0 { DEFAULT_FETCH_BYTES } else { request.max_bytes.min(BATCH_BYTES as u32) };
+        request.wait_ms = request.wait_ms.min(LONGEST_FETCH_WAIT_MS);
+        let (span, wait) = (
+            tracing::debug_span!("fetch", %group, offset = request.offset),
+            Duration::from_millis(request.wait_ms.into()),
+        );
+        let fetch = grid.ask_any_replica(group, Body::Fetch(request), wait).instrument(span);
+        decode_reply(self.grid.unless_stopped(fetch).await?).map(Response::new)
+    }
+
+    async fn hold(&self, request: Request<HoldRequest>) -> Result<Response<HoldResponse>, Status> {
+        let request = request.into_inner();
+        let target = self.partition(request.partition, &[&request.stream, &request.consumer]).await?;
+        Ok(Response::new(HoldResponse { offset: propose(target, Command::Hold(request)).await? }))
+    }
+
+    async fn release(&self, request: Request<ReleaseRequest>) -> Result<Response<ReleaseResponse>, Status> {
+        let request = request.into_inner();
+        let target = self.partition(request.partition, &[&request.stream, &request.consumer]).await?;
+        propose(target, Command::Release(request)).await.map(|_| Response::new(ReleaseResponse {}))
+    }
+
+    async fn describe(&self, request: Request<DescribeRequest>) -> Result<Response<DescribeResponse>, Status> {
+        let request = request.into_inner();
+        let (grid, group) = self.partition(request.partition, &[&request.stream]).await?;
+        decode_reply(grid.ask_leader(group, Body::Describe(request)).await?).map(Response::new)
+    }
+}

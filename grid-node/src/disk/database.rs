@@ -1,0 +1,249 @@
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use rocksdb::{
+    DB, DBCompressionType, DBRecoveryMode, ErrorKind, LogLevel, Options, ReadOptions, WriteBatch, WriteOptions,
+};
+use xxhash_rust::xxh3::xxh3_64;
+
+use tallygrid_proto::planted::planted;
+
+/// The file that says how many writes are durable. RocksDB cannot tell a journal that was cut short by damage from one
+/// that was cut short by a crash; with this, a node that lost acknowledged writes finds out before it votes.
+const MARK: &str = "DURABLE";
+/// Larger values are written to blob files once, and not again by every compaction.
+const BLOB_BYTES: u64 = 4096;
+/// Large enough that most entries are purged before they would be flushed.
+const LOG_BUFFER_BYTES: usize = 128 << 20;
+const STATE_BUFFER_BYTES: usize = 64 << 20;
+
+/// An error for stored data that cannot be trusted, with the remedy.
+pub fn damaged(cause: impl Display) -> io::Error {
+    let remedy = "Empty this node's data folder and start it with --replace to rebuild it from the other nodes";
+    io::Error::new(io::ErrorKind::InvalidData, format!("stored data is damaged ({cause}). {remedy}"))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// Many small writes, each made durable by the journal.
+    Log,
+    /// Few large writes, each made durable by a flush.
+    State,
+}
+
+/// Writes that reach the disk together or not at all.
+pub type Edits = WriteBatch;
+
+/// A RocksDB database whose every write is durable when it returns.
+pub struct Database {
+    db: DB,
+    role: Role,
+    mark: File,
+    /// Held while writing, so that the mark only ever counts durable writes.
+    writing: Mutex<()>,
+    written_bytes: AtomicU64,
+}
+
+impl Database {
+    pub fn exists(folder: &Path) -> bool {
+        folder.join(MARK).exists()
+    }
+
+    pub fn open(folder: &Path, role: Role) -> io::Result<Self> {
+        let is_new = !Self::exists(folder);
+        fs::create_dir_all(folder)?;
+        let db = DB::open(&options(role, is_new), folder).map_err(|error| match error.kind() {
+            ErrorKind::IOError if error.as_ref().contains("LOCK") => io::Error::other("another process is using it"),
+            ErrorKind::InvalidArgument | ErrorKind::NotFound => damaged(error),
+            _ => failure(error),
+        })?;
+        if is_new {
+            if db.latest_sequence_number() > 0 {
+                return Err(damaged(format!("the file {MARK} is missing")));
+            }
+            create_mark(folder)?;
+        }
+        let mark = File::options().read(true).write(true).open(folder.join(MARK))?;
+        let mut stored = [0; 16];
+        mark.read_exact_at(&mut stored, 0).map_err(damaged)?;
+        let durable = u128::from_le_bytes(stored) as u64;
+        if stored != mark_bytes(durable) {
+            return Err(damaged(format!("the file {MARK} fails its checksum")));
+        }
+        if db.latest_sequence_number() < durable {
+            return Err(damaged(format!("{} durable writes are gone", durable - db.latest_sequence_number())));
+        }
+        Ok(Self { db, role, mark, writing: Mutex::new(()), written_bytes: 0.into() })
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.db.latest_sequence_number() == 0
+    }
+
+    pub fn write(&self, edits: Edits) -> io::Result<()> {
+        let _writing = self.writing.lock();
+        self.written_bytes.fetch_add(edits.size_in_bytes() as u64, Relaxed);
+        let mut options = WriteOptions::new();
+        options.set_sync(self.role == Role::Log && !planted("skip-fsync"));
+        options.disable_wal(self.role == Role::State);
+        self.db.write_opt(edits, &options).map_err(failure)?;
+        if self.role == Role::State {
+            self.db.flush().map_err(failure)?;
+        }
+        if planted("skip-fsync") {
+            return Ok(());
+        }
+        self.mark.write_all_at(&mark_bytes(self.db.latest_sequence_number()), 0)
+    }
+
+    /// Makes the mark itself durable. It may lag after a power loss, which only narrows what it can detect.
+    pub fn sync_mark(&self) -> io::Result<()> {
+        self.mark.sync_data()
+    }
+
+    pub fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        self.db.get(key).map_err(failure)
+    }
+
+    /// Visits the rows in `from..to`, all as of one moment, for as long as `visit` says to go on.
+    pub fn scan(
+        &self,
+        from: &[u8],
+        to: &[u8],
+        mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<bool>,
+    ) -> io::Result<()> {
+        let mut rows = self.db.raw_iterator_opt(bounded(from, to));
+        rows.seek_to_first();
+        while let Some((key, value)) = rows.item() {
+            if !visit(key, value)? {
+                return Ok(());
+            }
+            rows.next();
+        }
+        rows.status().map_err(failure)
+    }
+
+    /// The value of the last row in `from..to`.
+    pub fn last(&self, from: &[u8], to: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        let mut rows = self.db.raw_iterator_opt(bounded(from, to));
+        rows.seek_to_last();
+        rows.status().map_err(failure)?;
+        Ok(rows.value().map(Vec::from))
+    }
+
+    /// All that has been written since opening.
+    pub fn written_bytes(&self) -> u64 {
+        self.written_bytes.load(Relaxed)
+    }
+
+    /// Returns the space of deleted rows. Further writes would do so too, but an idle database makes none.
+    pub fn compact(&self) {
+        self.db.compact_range(None::<&[u8]>, None::<&[u8]>);
+    }
+
+    /// The size of its tables and blobs.
+    pub fn stored_bytes(&self) -> u64 {
+        let size = |property| self.db.property_int_value(property).ok().flatten().unwrap_or(0);
+        size("rocksdb.total-sst-files-size") + size("rocksdb.total-blob-file-size")
+    }
+}
+
+fn options(role: Role, is_new: bool) -> Options {
+    let mut options = Options::default();
+    options.create_if_missing(is_new);
+    options.set_compression_type(DBCompressionType::None);
+    options.set_log_level(LogLevel::Warn);
+    options.set_keep_log_file_num(2);
+    options.set_enable_blob_files(true);
+    options.set_min_blob_size(BLOB_BYTES);
+    // Recovery stops at the first bad record. The mark tells whether that lost anything that mattered.
+    options.set_wal_recovery_mode(DBRecoveryMode::PointInTime);
+    match role {
+        Role::Log => options.set_write_buffer_size(LOG_BUFFER_BYTES),
+        Role::State => {
+            options.set_write_buffer_size(STATE_BUFFER_BYTES);
+            // Long-lived values share blob files with short-lived ones here, unlike in the log.
+            options.set_enable_blob_gc(true);
+        }
+    }
+    options
+}
+
+fn bounded(from: &[u8], to: &[u8]) -> ReadOptions {
+    let mut options = ReadOptions::default();
+    options.set_iterate_range(from..to);
+    options.fill_cache(false);
+    options
+}
+
+fn failure(error: rocksdb::Error) -> io::Error {
+    let is_missing_file = error.as_ref().contains("No such file");
+    if error.kind() == ErrorKind::Corruption || is_missing_file { damaged(error) } else { io::Error::other(error) }
+}
+
+fn mark_bytes(durable: u64) -> [u8; 16] {
+    (u128::from(xxh3_64(&durable.to_le_bytes())) << 64 | u128::from(durable)).to_le_bytes()
+}
+
+/// Creates the mark whole or not at all, and makes the path to it durable.
+fn create_mark(folder: &Path) -> io::Result<()> {
+    let draft = folder.join(MARK).with_extension("new");
+    fs::write(&draft, mark_bytes(0))?;
+    File::open(&draft)?.sync_all()?;
+    fs::rename(draft, folder.join(MARK))?;
+    // A parent that cannot be opened was not made by us.
+    folder
+        .canonicalize()?
+        .ancestors()
+        .take(3)
+        .filter_map(|path| File::open(path).ok())
+        .try_for_each(|folder| folder.sync_all())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn written(role: Role) -> tempfile::TempDir {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::open(folder.path(), role).unwrap();
+        for key in 0..3u8 {
+            let mut edits = Edits::new();
+            edits.put([key], [key; 100]);
+            database.write(edits).unwrap();
+        }
+        folder
+    }
+
+    fn cut_short(folder: &Path, name_part: &str) {
+        let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        files.retain(|path| path.file_name().unwrap().to_str().unwrap().contains(name_part));
+        let file = File::options().write(true).open(files.iter().max().unwrap()).unwrap();
+        file.set_len(file.metadata().unwrap().len() - 5).unwrap();
+    }
+
+    #[test]
+    fn writes_survive_reopening() {
+        for role in [Role::Log, Role::State] {
+            let folder = written(role);
+            assert_eq!(Database::open(folder.path(), role).unwrap().get(&[2]).unwrap(), Some(vec![2; 100]));
+        }
+    }
+
+    #[test]
+    fn a_file_that_was_cut_short_is_refused_every_time() {
+        for (role, file) in [(Role::Log, ".log"), (Role::Log, MARK), (Role::State, "MANIFEST"), (Role::State, ".sst")] {
+            let folder = written(role);
+            cut_short(folder.path(), file);
+            for _ in 0..2 {
+                let error = Database::open(folder.path(), role).err().unwrap_or_else(|| panic!("{file} was accepted"));
+                assert!(error.to_string().contains("--replace"), "{file}: {error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! What a replica does with each kind of call, whether it comes from this node or another.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use prost::Message;
+use tallygrid_proto::planted::planted;
+use tallygrid_proto::v1::{DescribeRequest, DescribeResponse, FetchRequest, FetchResponse};
+use tokio::time::timeout;
+use tonic::Status;
+
+use super::Grid;
+use super::route::PATIENCE;
+use crate::disk::blocking;
+use crate::layout::{GroupId, number_of};
+use crate::partition::{Found, read_checkpointed};
+use crate::peer::{Failure, decode_reply};
+use crate::raft::Group;
+use crate::shard::Shard;
+use crate::wire::{ReadPoint, call::Body};
+
+/// How long a replica that is behind may take to catch up, before the caller is sent to another.
+const CATCH_UP_WAIT: Duration = Duration::from_millis(250);
+
+impl Grid {
+    /// `to` is the id of the replica meant, or 0 for whichever is here.
+    pub fn answer(&self, group: GroupId, to: u64, body: Body) -> BoxFuture<'_, Result<Bytes, Failure>> {
+        let replica = match self.replica_called(group, to) {
+            Ok(replica) => replica,
+            Err(status) => return std::future::ready(Err(status.into())).boxed(),
+        };
+        match (body, group) {
+            (Body::Append(request), _) => replica.append(request).boxed(),
+            (Body::Vote(request), _) => replica.vote(request).boxed(),
+            (Body::Transfer(request), _) => encoded(replica.take_over(request)),
+            (Body::Propose(command), _) => limited(replica.propose(command)).boxed(),
+            (Body::Confirm(_), _) => encoded(limited(replica.confirm())),
+            (Body::Adopt(id), _) => {
+                let as_voter = self.placement(group).is_ok_and(|placement| placement.voters.contains(&number_of(id)));
+                encoded(limited(replica.adopt(id, as_voter)))
+            }
+            (Body::ReadPoint(shards), GroupId::Sequencer) => encoded(limited(self.read_point_here(replica, shards))),
+            (Body::Read(read), GroupId::Shard(shard)) => {
+                let keys = read.keys.unwrap_or_default();
+                encoded(self.when_written(shard, read.last_write, move |shard| shard.read(read.version, &keys)))
+            }
+            (Body::Scan(scan), GroupId::Shard(shard)) => {
+                let range = scan.range.unwrap_or_default();
+                encoded(self.when_written(shard, scan.last_write, move |shard| shard.scan(scan.version, &range)))
+            }
+            (Body::Fetch(request), GroupId::Partition(_)) => encoded(self.fetch_here(replica, request)),
+            (Body::Describe(request), GroupId::Partition(partition)) => encoded(limited(async move {
+                replica.confirm().await?;
+                Ok(self.partitions[partition as usize].lock().describe(&request.stream))
+            })),
+            _ => {
+                std::future::ready(Err(Status::invalid_argument(format!("{group} takes no such call")).into())).boxed()
+            }
+        }
+    }
+
+    async fn read_point_here(&self, sequencer: &Group, shards: u64) -> Result<ReadPoint, Failure> {
+        sequencer.confirm().await?;
+        // Under one lock, so that no run that passes this version can be made before the cut is known.
+        let head = &self.sequencer.lock().log.head;
+        self.demand.cut(shards, head);
+        Ok(ReadPoint { version: head.version, last_writes: head.last_writes.clone() })
+    }
+
+    /// Reads the local replica of a shard once it has applied `last_write`.
+    async fn when_written<T>(
+        &self,
+        shard: u32,
+        last_write: u64,
+        read: impl Fn(&mut Shard) -> Result<T, Status>,
+    ) -> Result<T, Failure> {
+        let has_it = |shard: &Shard| shard.version >= last_write || planted("read-before-last-write");
+        let read = self.shards[shard as usize].when(|shard| has_it(shard).then(|| read(shard)));
+        Ok(timeout(CATCH_UP_WAIT, read).await.map_err(|_| behind())??)
+    }
+
+    /// A replica's records are committed ones, so any may serve them. Only "there are none" needs the leader's word.
+    async fn fetch_here(&self, replica: &Group, request: FetchRequest) -> Result<FetchResponse, Failure> {
+        let FetchRequest { stream, partition, offset, max_bytes, wait_ms } = request;
+        let cell = &self.partitions[partition as usize];
+        let find =
+            || cell.when(|state| Some((state.find(&stream, offset, max_bytes.into())?, state.end_offset(&stream))));
+        let (found, end_offset) = match timeout(Duration::from_millis(wait_ms.into()), find()).await {
+            Ok(found) => found,
+            Err(_) => {
+                let describe = Body::Describe(DescribeRequest { stream: stream.clone(), partition });
+                let end_offset =
+                    decode_reply::<DescribeResponse>(self.ask_leader(replica.id, describe).await?)?.end_offset;
+                if offset >= end_offset {
+                    return Ok(FetchResponse { records: Vec::new(), end_offset });
+                }
+                timeout(CATCH_UP_WAIT, find()).await.map_err(|_| behind())?
+            }
+        };
+        let records = match found? {
+            Found::Records(records) => records,
+            Found::InCheckpoint { count } => {
+                let checkpoint = replica.checkpoint.clone();
+                let read = blocking(move || read_checkpointed(&checkpoint, &stream, offset, count)).await;
+                read.map_err(|error| self.fail(error))?
+            }
+        };
+        if records.is_empty() {
+            return Err(Status::unavailable("the records were trimmed while they were being read").into());
+        }
+        Ok(FetchResponse { records, end_offset })
+    }
+}
+
+fn behind() -> Status {
+    Status::unavailable("this replica is behind")
+}
+
+/// A leader without a quorum leaves its calls waiting for ever, while their callers have long given up.
+async fn limited<T>(call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    timeout(PATIENCE, call).await.unwrap_or(Err(Failure::NotLeader(None)))
+}
+
+fn encoded<'a, T: Message>(
+    call: impl Future<Output = Result<T, Failure>> + Send + 'a,
+) -> BoxFuture<'a, Result<Bytes, Failure>> {
+    call.map(|reply| Ok(reply?.encode_to_vec().into())).boxed()
+}

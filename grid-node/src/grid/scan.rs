@@ -1,0 +1,115 @@
+//! Scans: every shard's part of a range, page by page at one version, merged into one order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::Stream;
+use futures::future::try_join_all;
+use prost::Message;
+use tallygrid_proto::v1::{Counter, Kind, ScanRequest, ScanResponse, Value};
+use tonic::Status;
+
+use super::Grid;
+use crate::layout::GroupId;
+use crate::peer::decode_reply;
+use crate::wire::{ReadPoint, ShardPage, ShardScan, call::Body};
+
+/// A page closes once it has this much, which keeps it under the 4 MiB that a stub takes by default.
+const PAGE_BYTES: usize = 1 << 20;
+
+enum Row {
+    Value(Value),
+    Counter(Counter),
+}
+
+impl Row {
+    fn key(&self) -> &str {
+        match self {
+            Self::Value(value) => &value.key,
+            Self::Counter(counter) => &counter.key,
+        }
+    }
+}
+
+/// The rows of one shard that have come and are not yet passed on, and where its next page starts.
+struct Cursor {
+    rows: VecDeque<Row>,
+    next: Option<String>,
+}
+
+struct Scan {
+    grid: Arc<Grid>,
+    range: ScanRequest,
+    point: Arc<ReadPoint>,
+    cursors: Vec<Cursor>,
+    rows_left: u64,
+}
+
+impl Grid {
+    pub async fn scan(
+        self: Arc<Self>,
+        range: ScanRequest,
+    ) -> Result<impl Stream<Item = Result<ScanResponse, Status>>, Status> {
+        if range.kind() == Kind::Unspecified {
+            return Err(Status::invalid_argument("a scan needs a kind: KIND_VALUE or KIND_COUNTER"));
+        }
+        let first_pages = |point: Arc<ReadPoint>| {
+            try_join_all((0..self.shards.len()).map(|shard| self.page(shard, &point, range.clone())))
+        };
+        let (point, cursors) = self.at_a_read_point(u64::MAX >> (64 - self.shards.len()), first_pages).await?;
+        let rows_left = if range.limit == 0 { u64::MAX } else { range.limit };
+        let scan = Scan { grid: self, range, point, cursors, rows_left };
+        Ok(futures::stream::try_unfold(Some(scan), |scan| async {
+            let Some(mut scan) = scan else { return Ok(None) };
+            let (page, is_last) = scan.next_page().await?;
+            Ok(Some((page, (!is_last).then_some(scan))))
+        }))
+    }
+
+    fn page(
+        &self,
+        shard: usize,
+        point: &ReadPoint,
+        range: ScanRequest,
+    ) -> impl Future<Output = Result<Cursor, Status>> + use<'_> {
+        let scan = ShardScan { version: point.version, last_write: point.last_writes[shard], range: Some(range) };
+        async move {
+            let page: ShardPage = decode_reply(
+                self.ask_any_replica(GroupId::Shard(shard as u32), Body::Scan(scan), Duration::ZERO).await?,
+            )?;
+            let ScanResponse { values, counters, .. } = page.rows.unwrap_or_default();
+            Ok(Cursor {
+                rows: values.into_iter().map(Row::Value).chain(counters.into_iter().map(Row::Counter)).collect(),
+                next: page.next,
+            })
+        }
+    }
+}
+
+impl Scan {
+    /// The next page, and whether it is the last.
+    async fn next_page(&mut self) -> Result<(ScanResponse, bool), Status> {
+        let (mut page, mut bytes) = (ScanResponse { version: self.point.version, ..ScanResponse::default() }, 0);
+        while bytes < PAGE_BYTES {
+            let upcoming = self.cursors.iter().enumerate().filter_map(|(shard, cursor)| {
+                Some((cursor.rows.front().map(Row::key).or(cursor.next.as_deref())?, shard))
+            });
+            let Some((_, shard)) = upcoming.min().filter(|_| self.rows_left > 0) else { return Ok((page, true)) };
+            match self.cursors[shard].rows.pop_front() {
+                Some(Row::Value(value)) => bytes += page.values.push_mut(value).encoded_len(),
+                Some(Row::Counter(counter)) => bytes += page.counters.push_mut(counter).encoded_len(),
+                None => {
+                    let rest = ScanRequest {
+                        start: self.cursors[shard].next.take().unwrap_or_default(),
+                        ..self.range.clone()
+                    };
+                    self.cursors[shard] = self.grid.page(shard, &self.point, rest).await?;
+                    continue;
+                }
+            }
+            self.rows_left -= 1;
+        }
+        Ok((page, false))
+    }
+}

@@ -1,0 +1,246 @@
+//! A stream partition: the records with one partition number, of every stream.
+//!
+//! A record stays in memory, as a slice of its log entry, until the next checkpoint, and is read from the checkpoint
+//! after that. One that is consumed before then is written to disk only once, and a snapshot carries all the others.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use bytes::Bytes;
+use prost::Message;
+use tallygrid_proto::v1::{AppendRequest, DescribeResponse, HoldRequest};
+use tonic::Status;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::disk::{damaged, decode};
+use crate::raft::{Changes, Checkpoint, Machine};
+use crate::sessions::{self, RequestId, Sessions};
+use crate::verdict::{Verdict, mix, reply};
+use crate::wire::partition_command::Command;
+use crate::wire::{PartitionCommand, StreamHead};
+
+/// Appends to a stream are turned away while the partition holds this much of it.
+const CAPACITY_BYTES: u64 = 256 << 20;
+/// What a record counts for besides its bytes, so that tiny ones are bounded too.
+const RECORD_OVERHEAD_BYTES: u64 = 64;
+const STREAMS: usize = 1024;
+const CONSUMERS_PER_STREAM: usize = 1024;
+
+/// A stream's head sorts before its records, since restoring those needs it.
+const HEAD_ROW: u8 = b'h';
+const RECORD_ROW: u8 = b'r';
+
+#[derive(Default)]
+pub struct Partition {
+    streams: BTreeMap<String, Stream>,
+    producers: Sessions,
+}
+
+#[derive(Default)]
+struct Stream {
+    head: StreamHead,
+    /// The size of each record from `head.start` on.
+    sizes: VecDeque<u32>,
+    retained_bytes: u64,
+    /// The last records: all those that no durable checkpoint has.
+    in_memory: VecDeque<Bytes>,
+    /// The extent of the stream in the checkpoint that was taken last.
+    saved: std::ops::Range<u64>,
+}
+
+/// Where the records from some offset on are.
+pub enum Found {
+    Records(Vec<Bytes>),
+    InCheckpoint { count: usize },
+}
+
+impl Stream {
+    fn append(&mut self, records: Vec<Bytes>, fingerprint: u64) -> Verdict {
+        if self.retained_bytes >= CAPACITY_BYTES {
+            return Verdict::Full;
+        }
+        let offset = self.head.end;
+        self.head.end += records.len() as u64;
+        self.head.digest = mix(self.head.digest, fingerprint);
+        records.iter().for_each(|record| self.count(record));
+        self.in_memory.extend(records);
+        Verdict::Done(offset)
+    }
+
+    fn count(&mut self, record: &[u8]) {
+        self.sizes.push_back(record.len() as u32);
+        self.retained_bytes += RECORD_OVERHEAD_BYTES + record.len() as u64;
+    }
+
+    fn hold(&mut self, consumer: String, offset: u64) -> Verdict {
+        if self.head.holds.len() >= CONSUMERS_PER_STREAM && !self.head.holds.contains_key(&consumer) {
+            return Verdict::TooManyNames;
+        }
+        let hold = self.head.holds.entry(consumer).or_insert(self.head.start);
+        *hold = offset.clamp(*hold, self.head.end);
+        let verdict = Verdict::Done(*hold);
+        self.trim();
+        verdict
+    }
+
+    fn trim(&mut self) {
+        let start = self.head.holds.values().copied().min().unwrap_or(self.head.start);
+        let trimmed = self.sizes.drain(..(start - self.head.start) as usize);
+        self.retained_bytes -= trimmed.map(|size| RECORD_OVERHEAD_BYTES + u64::from(size)).sum::<u64>();
+        self.head.start = start;
+        self.keep_in_memory_from(start);
+    }
+
+    fn first_in_memory(&self) -> u64 {
+        self.head.end - self.in_memory.len() as u64
+    }
+
+    fn keep_in_memory_from(&mut self, offset: u64) {
+        self.in_memory.drain(..offset.saturating_sub(self.first_in_memory()) as usize);
+    }
+}
+
+impl Partition {
+    fn append(&mut self, request: AppendRequest) -> Verdict {
+        let fingerprint =
+            request.records.iter().fold(xxh3_64(request.stream.as_bytes()), |hash, record| mix(hash, xxh3_64(record)));
+        let id = RequestId { session: request.producer, sequence: request.sequence, fingerprint };
+        let verdict = self.producers.once(id, || match named(&mut self.streams, request.stream) {
+            Some(stream) => stream.append(request.records, fingerprint),
+            None => Verdict::TooManyNames,
+        });
+        tracing::trace!(producer = id.session, sequence = id.sequence, ?verdict);
+        verdict
+    }
+
+    pub fn end_offset(&self, stream: &str) -> u64 {
+        self.streams.get(stream).map_or(0, |stream| stream.head.end)
+    }
+
+    pub fn describe(&self, stream: &str) -> DescribeResponse {
+        let unused = Stream::default();
+        let Stream { head, retained_bytes, .. } = self.streams.get(stream).unwrap_or(&unused);
+        DescribeResponse {
+            start_offset: head.start,
+            end_offset: head.end,
+            retained_bytes: *retained_bytes,
+            capacity_bytes: CAPACITY_BYTES,
+            holds: head.holds.clone(),
+        }
+    }
+
+    /// About `max_bytes` of records from `offset` on, or `None` if there is none yet.
+    pub fn find(&self, name: &str, offset: u64, max_bytes: u64) -> Option<Result<Found, Status>> {
+        let stream = self.streams.get(name).filter(|stream| offset < stream.head.end)?;
+        let Some(position) = offset.checked_sub(stream.head.start) else {
+            return Some(Err(Status::out_of_range(format!(
+                "offset {offset} is trimmed: the first record is {}",
+                stream.head.start
+            ))));
+        };
+        let mut bytes = 0;
+        let fits = |size: &&u32| {
+            bytes += RECORD_OVERHEAD_BYTES + u64::from(**size);
+            bytes <= max_bytes
+        };
+        let count = stream.sizes.range(position as usize..).take_while(fits).count().max(1);
+        Some(Ok(match offset.checked_sub(stream.first_in_memory()) {
+            Some(position) => {
+                Found::Records(stream.in_memory.range(position as usize..).take(count).cloned().collect())
+            }
+            None => Found::InCheckpoint { count: count.min((stream.first_in_memory() - offset) as usize) },
+        }))
+    }
+}
+
+fn named(streams: &mut BTreeMap<String, Stream>, name: String) -> Option<&mut Stream> {
+    (streams.len() < STREAMS || streams.contains_key(&name)).then(|| streams.entry(name).or_default())
+}
+
+fn record_key(stream: &str, offset: u64) -> Vec<u8> {
+    [&[RECORD_ROW, stream.len() as u8], stream.as_bytes(), &offset.to_be_bytes()].concat()
+}
+
+/// Up to `count` records from `offset` on. There are none if they have been trimmed in the meantime.
+pub fn read_checkpointed(checkpoint: &Checkpoint, stream: &str, offset: u64, count: usize) -> io::Result<Vec<Bytes>> {
+    let mut records = Vec::with_capacity(count);
+    checkpoint.scan(&record_key(stream, offset), |key, record| {
+        let is_next = key == record_key(stream, offset + records.len() as u64);
+        records.extend(is_next.then(|| Bytes::copy_from_slice(record)));
+        Ok(is_next && records.len() < count)
+    })?;
+    Ok(records)
+}
+
+impl Machine for Partition {
+    fn apply(&mut self, command: Bytes) -> io::Result<Bytes> {
+        let verdict = match decode::<PartitionCommand>(command)?
+            .command
+            .ok_or_else(|| damaged("a command is of an unknown kind"))?
+        {
+            Command::Append(request) => self.append(request),
+            Command::OpenProducer(producer) => {
+                self.producers.open(producer);
+                Verdict::Done(0)
+            }
+            Command::Hold(HoldRequest { stream, consumer, offset, .. }) => {
+                named(&mut self.streams, stream).map_or(Verdict::TooManyNames, |stream| stream.hold(consumer, offset))
+            }
+            Command::Release(request) => {
+                if let Some(stream) = self.streams.get_mut(&request.stream) {
+                    stream.head.holds.remove(&request.consumer);
+                    stream.trim();
+                }
+                Verdict::Done(0)
+            }
+        };
+        Ok(reply([verdict]))
+    }
+
+    fn write_changes(&mut self, changes: &mut Changes) {
+        for (name, stream) in &mut self.streams {
+            changes.put(&[&[HEAD_ROW], name.as_bytes()], &stream.head.encode_to_vec());
+            if stream.saved.start < stream.head.start && !stream.saved.is_empty() {
+                changes.delete_range(&[&record_key(name, stream.saved.start)], &[&record_key(name, stream.head.start)]);
+            }
+            for (offset, record) in (stream.first_in_memory()..).zip(&stream.in_memory) {
+                changes.put(&[&record_key(name, offset)], record);
+            }
+            stream.saved = stream.head.start..stream.head.end;
+        }
+        self.producers.write_changes(changes);
+    }
+
+    fn changes_saved(&mut self) {
+        self.streams.values_mut().for_each(|stream| stream.keep_in_memory_from(stream.saved.end));
+    }
+
+    fn reset(&mut self) {
+        *self = Self::default();
+    }
+
+    fn restore(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {
+        match key {
+            [HEAD_ROW, name @ ..] => {
+                let head: StreamHead = decode(value)?;
+                let name = str::from_utf8(name).map_err(damaged)?;
+                self.streams.insert(name.into(), Stream { saved: head.start..head.end, head, ..Stream::default() });
+            }
+            [RECORD_ROW, _, name @ .., _, _, _, _, _, _, _, _] => {
+                let stream = str::from_utf8(name).ok().and_then(|name| self.streams.get_mut(name));
+                stream.ok_or_else(|| damaged("a record has no stream"))?.count(value);
+            }
+            [sessions::ROW, key @ ..] => self.producers.restore(key, value)?,
+            _ => return Err(damaged("a checkpoint has a row of an unknown kind")),
+        }
+        Ok(())
+    }
+
+    fn digest(&self) -> u64 {
+        self.streams.iter().fold(self.producers.digest(), |hash, (name, stream)| {
+            [xxh3_64(name.as_bytes()), xxh3_64(&stream.head.encode_to_vec()), stream.retained_bytes]
+                .into_iter()
+                .fold(hash, mix)
+        })
+    }
+}

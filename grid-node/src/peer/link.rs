@@ -1,0 +1,112 @@
+//! The calling end of one stream to a peer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+use tonic::transport::Channel;
+
+use super::{Caller, FRAME_ITEMS, Failure};
+use crate::wire::peer_service_client::PeerServiceClient;
+use crate::wire::{Answer, Call, Calls, answer};
+
+/// Further calls fail at once, as if the peer were down.
+const QUEUED_CALLS: usize = 4096;
+const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Link {
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Set while the stream is open.
+    outgoing: Option<mpsc::Sender<Call>>,
+    last_id: u64,
+    waiting: HashMap<u64, oneshot::Sender<Answer>>,
+}
+
+/// Forgets a call whose caller has given up.
+struct Waiting(Arc<Link>, u64);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.state.lock().waiting.remove(&self.1);
+    }
+}
+
+impl Link {
+    pub fn is_open(&self) -> bool {
+        self.state.lock().outgoing.is_some()
+    }
+
+    pub fn call(self: &Arc<Self>, call: Call) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
+        let (reply, answer) = oneshot::channel();
+        let mut state = self.state.lock();
+        state.last_id += 1;
+        let id = state.last_id;
+        if state.outgoing.as_ref().is_some_and(|outgoing| outgoing.try_send(Call { id, ..call }).is_ok()) {
+            state.waiting.insert(id, reply);
+        }
+        drop(state);
+        let waiting = Waiting(self.clone(), id);
+        async move {
+            let _waiting = waiting;
+            match answer.await.ok().and_then(|answer| answer.body) {
+                Some(answer::Body::Reply(reply)) => Ok(reply),
+                Some(answer::Body::NotLeader(leader)) => Err(Failure::NotLeader((leader != 0).then_some(leader))),
+                Some(answer::Body::Failure(failure)) => Err(Status::new(failure.code.into(), failure.message).into()),
+                None => Err(Status::unavailable("a node that is needed cannot be reached").into()),
+            }
+        }
+    }
+
+    pub async fn keep_open(self: Arc<Self>, mut client: PeerServiceClient<Channel>, caller: Caller, peer: u32) {
+        let mut last_refusal = String::new();
+        loop {
+            if let Err(status) = self.open(&mut client, &caller, peer).await {
+                tracing::debug!(peer, cause = status.message(), "link closed");
+                if status.code() == tonic::Code::PermissionDenied && last_refusal != status.message() {
+                    last_refusal = status.message().into();
+                    tracing::error!(peer, "{last_refusal}");
+                }
+            }
+            self.close();
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
+    }
+
+    /// Fails the calls that are waiting.
+    fn close(&self) {
+        let mut state = self.state.lock();
+        state.outgoing = None;
+        state.waiting.clear();
+    }
+
+    /// Opens the stream and hands out its answers until it ends.
+    async fn open(&self, client: &mut PeerServiceClient<Channel>, caller: &Caller, peer: u32) -> Result<(), Status> {
+        let (outgoing, calls) = mpsc::channel(QUEUED_CALLS);
+        let frames = caller
+            .faults
+            .apply(peer, ReceiverStream::new(calls).ready_chunks(FRAME_ITEMS).map(|calls| Calls { calls }));
+        let opening = client.link(caller.request(frames)).boxed();
+        let mut frames = opening.await?.into_inner();
+        self.state.lock().outgoing = Some(outgoing);
+        while let Some(frame) = frames.message().await? {
+            let mut state = self.state.lock();
+            for answer in frame.answers {
+                if let Some(reply) = state.waiting.remove(&answer.id) {
+                    let _ = reply.send(answer);
+                }
+            }
+        }
+        Ok(())
+    }
+}

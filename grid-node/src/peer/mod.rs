@@ -1,0 +1,141 @@
+//! Calls between nodes. All groups share two long-lived gRPC streams to each peer.
+
+mod faults;
+mod link;
+mod service;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tallygrid_proto::limits::MESSAGE_BYTES;
+use tallygrid_proto::transport;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+use tonic::{Request, Status};
+
+pub use faults::{LinkFault, LinkFaults};
+pub use service::Service;
+
+use crate::layout::GroupId;
+use crate::wire::peer_service_client::PeerServiceClient;
+use crate::wire::{Call, SnapshotPart, Vote, call::Body};
+use link::Link;
+
+/// The request headers that say who is calling.
+const CLUSTER_HEADER: &str = "tallygrid-cluster";
+const NODE_HEADER: &str = "tallygrid-node";
+/// How many calls or answers travel in one message.
+const FRAME_ITEMS: usize = 32;
+/// A message is as large as the calls that happen to be waiting, each of which has a limit of its own.
+pub const FRAME_BYTES: usize = FRAME_ITEMS * MESSAGE_BYTES;
+
+/// Which of the two streams to use. Each has its own connection, so that a heartbeat never waits behind entries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    Control,
+    Bulk,
+}
+
+/// Why a call to a replica has no reply.
+#[derive(Debug)]
+pub enum Failure {
+    /// With the number of the node to ask instead, if that is known.
+    NotLeader(Option<u32>),
+    Failed(Status),
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        Self::Failed(status)
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::NotLeader(_) => Self::unavailable("no leader has a quorum"),
+            Failure::Failed(status) => status,
+        }
+    }
+}
+
+pub fn decode_reply<T: prost::Message + Default>(reply: Bytes) -> Result<T, Status> {
+    T::decode(reply).map_err(|error| Status::internal(format!("a replica's reply is unreadable: {error}")))
+}
+
+/// This node as it presents itself to the others.
+#[derive(Clone)]
+pub struct Caller {
+    pub cluster: u64,
+    pub number: u32,
+    pub faults: LinkFaults,
+}
+
+impl Caller {
+    fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = Request::new(message);
+        request.metadata_mut().insert(CLUSTER_HEADER, self.cluster.into());
+        request.metadata_mut().insert(NODE_HEADER, self.number.into());
+        request
+    }
+}
+
+/// The links to every other node.
+pub struct Peers {
+    caller: Caller,
+    addresses: Vec<String>,
+    /// By node number less one, then by lane.
+    links: Vec<[Arc<Link>; 2]>,
+}
+
+impl Peers {
+    pub fn new(caller: Caller, addresses: &[String]) -> Self {
+        Self { caller, addresses: addresses.into(), links: addresses.iter().map(|_| Default::default()).collect() }
+    }
+
+    /// Keeps the links open.
+    pub async fn run(&self) -> anyhow::Result<()> {
+        let mut links = tokio::task::JoinSet::new();
+        for (number, lanes) in (1..).zip(&self.links).filter(|(number, _)| *number != self.caller.number) {
+            for link in lanes {
+                links.spawn(link.clone().keep_open(self.client(number)?, self.caller.clone(), number));
+            }
+        }
+        links.join_next().await.transpose()?;
+        std::future::pending().await
+    }
+
+    pub fn is_linked(&self, node: u32) -> bool {
+        self.links[node as usize - 1][Lane::Control as usize].is_open()
+    }
+
+    /// Sends a call at once, and returns the wait for its answer. The caller limits that wait.
+    pub fn call(
+        &self,
+        node: u32,
+        lane: Lane,
+        group: GroupId,
+        to: u64,
+        body: Body,
+    ) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
+        self.links[node as usize - 1][lane as usize].call(Call { id: 0, group: group.code(), to, body: Some(body) })
+    }
+
+    /// Sends a snapshot on a connection of its own, whose keepalive notices a peer that has gone.
+    pub async fn install(&self, node: u32, parts: mpsc::Receiver<SnapshotPart>) -> Result<Vote, Status> {
+        let parts = self.caller.faults.until_blocked(node, ReceiverStream::new(parts));
+        let mut client = self.client(node).map_err(|error| Status::unavailable(error.to_string()))?;
+        Ok(client.install(self.caller.request(parts)).await?.into_inner())
+    }
+
+    fn client(&self, node: u32) -> anyhow::Result<PeerServiceClient<Channel>> {
+        client(&self.addresses[node as usize - 1])
+    }
+}
+
+pub fn client(address: &str) -> anyhow::Result<PeerServiceClient<Channel>> {
+    let channel = transport::channel(address)
+        .map_err(|_| anyhow::anyhow!("`{address}` is not an address of the form host:port"))?;
+    Ok(PeerServiceClient::new(channel).max_decoding_message_size(FRAME_BYTES))
+}

@@ -1,0 +1,114 @@
+//! A group's checkpoint: its machine's rows in the state database, and under the empty key the place in the log that
+//! they stand for. Each checkpoint writes only what changed since the one before, in one atomic write.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::Meta;
+use crate::disk::{Database, Edits, damaged, decode};
+use crate::layout::GroupId;
+use crate::wire::{CheckpointMeta, Row};
+
+#[derive(Clone)]
+pub struct Checkpoint {
+    prefix: [u8; 4],
+    database: Arc<Database>,
+}
+
+/// Rows to write and to delete. A key is given in parts, which are joined.
+pub struct Changes {
+    edits: Edits,
+    prefix: [u8; 4],
+    key: Vec<u8>,
+}
+
+/// openraft's snapshot. Sending one reads whichever checkpoint is the latest by then, which does no harm: it holds only
+/// committed entries, and says itself how many.
+pub enum Snapshot {
+    Stored(Checkpoint),
+    Received(Vec<Row>),
+}
+
+impl Checkpoint {
+    pub fn new(group: GroupId, database: Arc<Database>) -> Self {
+        Self { prefix: group.code().to_be_bytes(), database }
+    }
+
+    pub fn meta(&self) -> io::Result<Option<Meta>> {
+        self.database.get(&self.prefix)?.map(|stored| decode_meta(&stored)).transpose()
+    }
+
+    /// Visits the rows from a key on, all of one checkpoint, for as long as `visit` says to go on.
+    pub fn scan(&self, from: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<bool>) -> io::Result<()> {
+        self.database
+            .scan(&[&self.prefix, from].concat(), &self.end(), |key, value| visit(&key[self.prefix.len()..], value))
+    }
+
+    pub fn changes(&self) -> Changes {
+        Changes { edits: Edits::new(), prefix: self.prefix, key: Vec::new() }
+    }
+
+    pub fn save(&self, mut changes: Changes, meta: &Meta) -> io::Result<()> {
+        changes.put(&[], &CheckpointMeta::from(meta).encode_to_vec());
+        self.database.write(changes.edits)
+    }
+
+    /// Puts another replica's checkpoint in the place of this one.
+    pub fn replace(&self, snapshot: Snapshot) -> io::Result<()> {
+        let mut changes = self.changes();
+        changes.edits.delete_range(self.prefix, self.end());
+        match snapshot {
+            Snapshot::Received(rows) => rows.into_iter().for_each(|row| changes.put(&[&row.key], &row.value)),
+            Snapshot::Stored(other) => other.scan(&[], |key, value| {
+                changes.put(&[key], value);
+                Ok(true)
+            })?,
+        }
+        self.database.write(changes.edits)
+    }
+
+    fn end(&self) -> [u8; 4] {
+        (u32::from_be_bytes(self.prefix) + 1).to_be_bytes()
+    }
+}
+
+impl Snapshot {
+    /// Pairs received rows with the meta that is the first of them.
+    pub fn received(rows: Vec<Row>) -> io::Result<(Meta, Self)> {
+        let first =
+            rows.first().filter(|row| row.key == Bytes::new()).ok_or_else(|| damaged("a snapshot has no head"))?;
+        Ok((decode_meta(&first.value)?, Self::Received(rows)))
+    }
+}
+
+pub(super) fn decode_meta(stored: &[u8]) -> io::Result<Meta> {
+    Ok(decode::<CheckpointMeta>(stored)?.into())
+}
+
+impl Changes {
+    pub fn put(&mut self, key: &[&[u8]], value: &[u8]) {
+        self.join(key);
+        self.edits.put(&self.key, value);
+    }
+
+    pub fn delete(&mut self, key: &[&[u8]]) {
+        self.join(key);
+        self.edits.delete(&self.key);
+    }
+
+    pub fn delete_range(&mut self, from: &[&[u8]], to: &[&[u8]]) {
+        self.join(from);
+        let from = self.key.clone();
+        self.join(to);
+        self.edits.delete_range(&from, &self.key);
+    }
+
+    fn join(&mut self, parts: &[&[u8]]) {
+        self.key.clear();
+        self.key.extend(self.prefix);
+        parts.iter().for_each(|part| self.key.extend_from_slice(part));
+    }
+}

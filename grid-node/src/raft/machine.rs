@@ -1,0 +1,92 @@
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::sync::watch;
+
+use super::{Changes, Meta};
+
+/// The replicated state of one kind of group. It is pure: no clock, randomness, I/O or hash-map order may reach its
+/// state or its replies.
+pub trait Machine: Send + 'static {
+    /// Applies a committed command and returns the reply. It fails only on a command that it cannot decode, which stops
+    /// the node; whatever a user did wrong is a reply.
+    fn apply(&mut self, command: Bytes) -> io::Result<Bytes>;
+
+    /// Writes the rows that changed since the last call. No row has an empty key.
+    fn write_changes(&mut self, changes: &mut Changes);
+
+    /// The rows of the last `write_changes` are now durable.
+    fn changes_saved(&mut self) {}
+
+    /// Forgets everything, before a checkpoint's rows are restored.
+    fn reset(&mut self);
+
+    /// Takes back one row. Rows come in the order of their keys.
+    fn restore(&mut self, key: &[u8], value: &[u8]) -> io::Result<()>;
+
+    /// A hash of the replicated state, the same whether it was applied or restored.
+    fn digest(&self) -> u64;
+}
+
+/// A machine, shared between Raft, which changes it, and those who read it.
+pub struct Cell<M: ?Sized> {
+    changed: watch::Sender<()>,
+    pub(super) state: Mutex<Applied<M>>,
+}
+
+pub(super) struct Applied<M: ?Sized> {
+    pub meta: Meta,
+    /// The weight of the entries applied since the last checkpoint.
+    pub unsaved_bytes: u64,
+    pub machine: M,
+}
+
+impl<M: Machine> Cell<M> {
+    pub fn new(machine: M) -> Arc<Self> {
+        let state = Mutex::new(Applied { meta: Meta::default(), unsaved_bytes: 0, machine });
+        Arc::new(Self { changed: watch::Sender::new(()), state })
+    }
+
+    pub fn lock(&self) -> MappedMutexGuard<'_, M> {
+        MutexGuard::map(self.state.lock(), |state| &mut state.machine)
+    }
+
+    /// Tries `attempt` now and after every change, until it gives something.
+    pub async fn when<T>(&self, mut attempt: impl FnMut(&mut M) -> Option<T>) -> T {
+        let mut changed = self.changed.subscribe();
+        loop {
+            if let Some(found) = attempt(&mut self.lock()) {
+                return found;
+            }
+            let _ = changed.changed().await; // cannot fail: the sender is ours
+        }
+    }
+}
+
+impl Cell<dyn Machine> {
+    /// Changes the state and wakes its readers. A change that does not finish ends the process, since half of one must
+    /// never be read or saved.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Applied<dyn Machine>) -> io::Result<T>) -> io::Result<T> {
+        struct ExitOnPanic;
+        impl Drop for ExitOnPanic {
+            fn drop(&mut self) {
+                if std::thread::panicking() {
+                    std::process::abort();
+                }
+            }
+        }
+        let mut state = self.state.lock();
+        let result = {
+            let _guard = ExitOnPanic;
+            change(&mut state)
+        };
+        if result.is_err() {
+            state.machine.reset();
+        }
+        drop(state);
+        self.changed.send_replace(());
+        result
+    }
+}

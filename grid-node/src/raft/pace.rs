@@ -1,0 +1,53 @@
+use std::cmp::Reverse;
+
+use parking_lot::Mutex;
+
+/// Tells which followers a commit is waiting for.
+///
+/// Only the fastest majority matters, so the others are fed in fewer, larger messages, which saves the leader and them
+/// most of the work per entry. One that gets ahead, as it does when a fast one dies, becomes a fast one.
+#[derive(Default)]
+pub struct Pace {
+    /// Each follower's id and the entries that it has acknowledged: furthest first, and among equals, earliest first.
+    ranking: Mutex<Vec<(u64, u64)>>,
+}
+
+impl Pace {
+    /// Names the voters other than this node.
+    pub fn set_followers(&self, ids: impl Iterator<Item = u64>) {
+        let followers = &mut *self.ranking.lock();
+        let ids: Vec<u64> = ids.collect();
+        if ids.len() != followers.len() || followers.iter().any(|(id, _)| !ids.contains(id)) {
+            *followers = ids.into_iter().map(|id| (id, 0)).collect();
+        }
+    }
+
+    pub fn acknowledged(&self, follower: u64, entries: u64) {
+        let followers = &mut *self.ranking.lock();
+        if let Some((_, acknowledged)) = followers.iter_mut().find(|(id, _)| *id == follower) {
+            *acknowledged = entries;
+            followers.sort_by_key(|(_, acknowledged)| Reverse(*acknowledged));
+        }
+    }
+
+    pub fn is_needed(&self, follower: u64) -> bool {
+        let followers = self.ranking.lock();
+        followers.iter().take(followers.len().div_ceil(2)).any(|(id, _)| *id == follower)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_follower_is_needed_once_it_overtakes() {
+        let pace = Pace::default();
+        pace.set_followers([2, 3].into_iter());
+        pace.acknowledged(2, 5);
+        pace.acknowledged(3, 5);
+        assert_eq!([2, 3].map(|id| pace.is_needed(id)), [true, false]);
+        pace.acknowledged(3, 6);
+        assert_eq!([2, 3].map(|id| pace.is_needed(id)), [false, true]);
+    }
+}

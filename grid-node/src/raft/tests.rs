@@ -1,0 +1,63 @@
+use std::io;
+
+use bytes::Bytes;
+use openraft::StorageError;
+use openraft::testing::log::{StoreBuilder, Suite};
+use tempfile::TempDir;
+
+use super::log_store::LogStore;
+use super::state_machine::StateMachine;
+use super::{Cell, Checkpoint, Types};
+use crate::disk::{Database, Disk, Role};
+use crate::layout::GroupId;
+use crate::metrics::Metrics;
+use crate::raft::Machine;
+use crate::shard::Shard;
+
+struct Stores;
+
+impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for Stores {
+    async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = Disk::open(folder.path(), &Metrics::default()).unwrap();
+        let group = GroupId::Shard(0);
+        let checkpoint = Checkpoint::new(group, disk.state.clone());
+        let machine = StateMachine::open(group, Cell::new(Shard::default()), checkpoint).await.unwrap();
+        Ok((folder, LogStore::open(group, disk).unwrap(), machine))
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_stores_pass_openrafts_own_suite() {
+    Suite::test_all(Stores).await.unwrap();
+}
+
+/// Saves a machine's changes time after time, and restores others from them.
+pub struct Saver {
+    checkpoint: Checkpoint,
+    _folder: TempDir,
+}
+
+impl Saver {
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::open(folder.path(), Role::State).unwrap();
+        Self { checkpoint: Checkpoint::new(GroupId::Sequencer, database.into()), _folder: folder }
+    }
+
+    /// Checkpoints `machine`, and restores `copy` from all that has been saved.
+    pub fn save_and_restore(&self, machine: &mut impl Machine, copy: &mut impl Machine) {
+        let mut changes = self.checkpoint.changes();
+        machine.write_changes(&mut changes);
+        self.checkpoint.save(changes, &super::Meta::default()).unwrap();
+        machine.changes_saved();
+        copy.reset();
+        let restore = |key: &[u8], value: &[u8]| -> io::Result<bool> { copy.restore(key, value).map(|()| true) };
+        self.checkpoint.scan(&[0], restore).unwrap();
+        assert_eq!(copy.digest(), machine.digest());
+    }
+}
+
+pub fn encoded(message: &impl prost::Message) -> Bytes {
+    message.encode_to_vec().into()
+}

@@ -1,0 +1,92 @@
+//! What each replica does on the node's timer: heartbeats, quick elections, checkpoints and purges.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::Context;
+use openraft::LogIdOptionExt;
+use openraft::errors::Fatal;
+use tokio::time::{Instant, MissedTickBehavior, interval};
+
+use super::group::TICK;
+use super::{Group, Types};
+use crate::layout::{GroupId, number_of};
+use crate::peer::Peers;
+
+/// A group that writes little is checkpointed after this long, which frees its log and its trimmed records.
+const CHECKPOINT_AGE: Duration = Duration::from_secs(30);
+/// How many checkpoints' worth of log a leader keeps for a follower that is behind. Past that, it sends a snapshot.
+const CHECKPOINTS_KEPT_FOR_FOLLOWERS: usize = 4;
+
+/// Looks after the groups until one of them fails.
+pub async fn keep_up(groups: impl Iterator<Item = &Group>, peers: &Peers, checkpoint_bytes: u64) -> anyhow::Result<()> {
+    let mut replicas: Vec<Upkeep> = groups.map(|group| Upkeep::new(group, checkpoint_bytes)).collect();
+    let mut ticks = interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        for replica in &mut replicas {
+            replica.tick(peers).await.with_context(|| format!("{} has failed", replica.group.id))?;
+        }
+    }
+}
+
+struct Upkeep<'a> {
+    group: &'a Group,
+    checkpoint_bytes: u64,
+    last_checkpoint: Instant,
+    /// The ends of the checkpoints whose log is not yet purged, oldest first.
+    unpurged: VecDeque<u64>,
+    leader: Option<u64>,
+}
+
+impl<'a> Upkeep<'a> {
+    fn new(group: &'a Group, checkpoint_bytes: u64) -> Self {
+        let checkpoint_bytes = match group.id {
+            // Its checkpoint holds the latest batches over again, so it should be well apart from the next.
+            GroupId::Sequencer => checkpoint_bytes.saturating_mul(4),
+            // Its entries are the slowest to replay, byte for byte.
+            GroupId::Shard(_) => checkpoint_bytes / 4,
+            GroupId::Partition(_) => checkpoint_bytes,
+        };
+        Self { group, checkpoint_bytes, last_checkpoint: Instant::now(), unpurged: VecDeque::new(), leader: None }
+    }
+
+    async fn tick(&mut self, peers: &Peers) -> Result<(), Fatal<Types>> {
+        let (group, trigger) = (self.group, self.group.raft.trigger());
+        let metrics = group.metrics();
+        metrics.running_state?;
+        if metrics.current_leader != std::mem::replace(&mut self.leader, metrics.current_leader) {
+            tracing::debug!(group = %group.id, term = metrics.current_term, leader = self.leader.map(number_of), "leader changed");
+        }
+
+        if metrics.state.is_leader() {
+            group.pace.set_followers(metrics.membership_config.voter_ids().filter(|id| *id != group.node));
+            trigger.tick().await?;
+        } else if self.leader.is_some_and(|leader| leader != group.node && !peers.is_linked(number_of(leader))) {
+            // A pre-vote, which harms nobody if the leader is alive after all.
+            trigger.elect(true).await?;
+        }
+
+        // A busy machine is asked again at the next tick.
+        let unsaved_bytes = group.cell.state.try_lock().map_or(0, |state| state.unsaved_bytes);
+        if unsaved_bytes > self.checkpoint_bytes
+            || (unsaved_bytes > 0 && self.last_checkpoint.elapsed() > CHECKPOINT_AGE)
+        {
+            self.last_checkpoint = Instant::now();
+            trigger.snapshot().await?;
+        }
+
+        let checkpointed = metrics.snapshot.next_index();
+        if checkpointed > self.unpurged.back().copied().unwrap_or(metrics.purged.next_index()) {
+            self.unpurged.push_back(checkpointed);
+        }
+        let slowest = metrics.replication.iter().flatten().map(|(_, matched)| matched.next_index()).min();
+        let is_overdue = self.unpurged.len() > CHECKPOINTS_KEPT_FOR_FOLLOWERS;
+        if let Some(end) = self.unpurged.pop_front_if(|end| is_overdue || slowest.is_none_or(|slowest| slowest >= *end))
+        {
+            trigger.purge_log(end - 1).await?;
+        }
+        Ok(())
+    }
+}

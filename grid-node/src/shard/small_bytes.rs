@@ -1,0 +1,94 @@
+use std::borrow::Borrow;
+use std::cmp::Ordering;
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
+
+/// Enough for a UUID, and with the length and the tag it makes 40 bytes.
+const INLINE_BYTES: usize = 38;
+
+/// Bytes that need no allocation if they are few. A table of them is searched without following a pointer per key.
+#[derive(Clone)]
+pub enum SmallBytes {
+    Inline(u8, [u8; INLINE_BYTES]),
+    Heap(Box<[u8]>),
+}
+
+impl From<&[u8]> for SmallBytes {
+    fn from(bytes: &[u8]) -> Self {
+        let mut inline = [0; INLINE_BYTES];
+        match inline.get_mut(..bytes.len()) {
+            Some(room) => room.copy_from_slice(bytes),
+            None => return Self::Heap(bytes.into()),
+        }
+        Self::Inline(bytes.len() as u8, inline)
+    }
+}
+
+impl Deref for SmallBytes {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Inline(len, bytes) => &bytes[..usize::from(*len)],
+            Self::Heap(bytes) => bytes,
+        }
+    }
+}
+
+impl Borrow<[u8]> for SmallBytes {
+    fn borrow(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Ord for SmallBytes {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        // Most keys differ in their first words, and comparing those takes no call to memcmp.
+        if let (Self::Inline(_, ours), Self::Inline(_, theirs)) = (self, other) {
+            for (ours, theirs) in ours.as_chunks().0.iter().zip(theirs.as_chunks().0) {
+                if ours != theirs {
+                    return u64::from_be_bytes(*ours).cmp(&u64::from_be_bytes(*theirs));
+                }
+            }
+        }
+        (**self).cmp(&**other)
+    }
+}
+
+impl PartialOrd for SmallBytes {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for SmallBytes {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl Eq for SmallBytes {}
+
+impl Hash for SmallBytes {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (**self).hash(state);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn they_sort_as_their_bytes_do() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let shared = vec![0; random.usize(..42)];
+            let [a, b] =
+                [(); 2].map(|()| [shared.clone(), (0..random.usize(..4)).map(|_| random.u8(..3)).collect()].concat());
+            assert_eq!(SmallBytes::from(&*a).cmp(&SmallBytes::from(&*b)), a.cmp(&b), "{a:?} {b:?}");
+        }
+    }
+}
