@@ -17,7 +17,7 @@ use crate::metering::record::Record;
 use crate::metering::row::{Row, RowKind};
 use crate::metering::rules::derive;
 use crate::metering::rules::tests::faulty_register;
-use crate::metering::{Settings, decimal, import};
+use crate::metering::{Settings, import};
 
 const ZONE: &str = "Europe/Madrid";
 /// Shortly before the clocks go back.
@@ -170,7 +170,7 @@ impl Partition {
                     let (kind, placement) = (window.parse().unwrap(), placement_at(profile, time));
                     let moves = profile.placements.iter().map(|later| later.from).filter(|from| *from > time);
                     let until = moves.chain([step.end, calendar.period(kind, time).end]).min().unwrap();
-                    let amount = decimal::scale(step.amount, placement.multiplier, decimal::ONE);
+                    let amount = i128::from(step.multiplied(placement.multiplier).unwrap());
                     let by =
                         |time: i64| (amount * i128::from(time - step.start)).div_euclid((step.end - step.start).into());
                     let members =

@@ -58,10 +58,13 @@ impl Step {
 
     /// The amount times a multiplier, unless that is too large to book.
     pub fn multiplied(&self, multiplier: i64) -> Option<i64> {
-        match multiplier {
-            decimal::ONE => Some(self.amount),
-            _ => decimal::scale(self.amount, multiplier, decimal::ONE).try_into().ok(),
+        if multiplier == decimal::ONE {
+            return Some(self.amount);
         }
+        // The register is rounded and not the step, so that roundings do not pile up.
+        let closing = self.register.map_or(self.amount, |(_, closing)| closing);
+        let scale = |value| decimal::scale(value, multiplier, decimal::ONE);
+        (scale(closing) - scale(closing - self.amount)).try_into().ok()
     }
 
     /// The register at a time within the step.

@@ -114,6 +114,12 @@ fn intervals_never_count_the_same_time_twice() {
 }
 
 #[test]
+fn multiplied_steps_add_up_to_the_multiplied_register() {
+    let steps = derive(&hourly(&Vec::from_iter(1000..=1100)), &plain()).steps;
+    assert_eq!(steps.iter().map(|step| step.multiplied(ONE * 3 / 10).unwrap()).sum::<i64>(), 30);
+}
+
+#[test]
 fn a_step_that_its_multiplier_makes_too_large_is_an_exception() {
     let mut multiplied = plain();
     multiplied.placements[0].multiplier = 1000 * ONE;
