@@ -20,7 +20,7 @@ use crate::runtime::Runtime;
 /// Names the stream of this grid, so that a store never takes an offset in another grid's for its own.
 const STREAM_ID_KEY: &str = "tweets/stream";
 /// How often to look whether the stream is full because of a store that is gone.
-const EVICTION_INTERVAL: Duration = Duration::from_secs(10);
+const EVICTION_INTERVAL: Duration = Duration::from_secs(5);
 const PEER_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Consumer {

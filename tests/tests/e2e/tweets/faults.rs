@@ -1,5 +1,6 @@
 //! A service that writes to PostgreSQL, under load, while the database stops or crawls and the service is killed.
 
+use anyhow::ensure;
 use tallygrid_pipeline::store::PostgresUrl;
 use tokio::time::{interval, sleep};
 
@@ -50,15 +51,17 @@ impl Load {
 
     /// The first tweets fill the queues. All the rest must wait in the stream.
     async fn send_into_a_backlog(&mut self, cluster: &Cluster, tweets: u64, what: &str) -> Result<()> {
+        let enough = self.accepted + tweets;
         self.send(4000).await?;
-        let (before, mut peak) = (resident_mib(cluster, SERVICE)?, 0);
-        for _ in 4..tweets / 1000 {
+        let (before, mut peak, mut lag) = (resident_mib(cluster, SERVICE)?, 0, 0);
+        while self.accepted < enough || lag < tweets / 3 {
+            ensure!(self.accepted < enough + tweets * 3, "{what}, yet no backlog builds in the stream");
             self.send(1000).await?;
             peak = peak.max(resident_mib(cluster, SERVICE)?);
+            lag = figures(cluster, SERVICE, "tweet-split").await?["lag"].as_u64().unwrap_or(0);
         }
-        let lag = figures(cluster, SERVICE, "tweet-split").await?["lag"].as_u64().unwrap_or(0);
         println!("{what}: {lag} tweets wait in the stream; the service went from {before} to at most {peak} MiB");
-        assert!(lag > 0 && peak <= before + GROWTH_MIB);
+        assert!(peak <= before + GROWTH_MIB);
         Ok(())
     }
 }

@@ -198,3 +198,20 @@ async fn a_store_that_is_lost_is_rebuilt_from_another() -> Result<()> {
     assert!(rebuilt == contents(&first, end).await?);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_store_that_is_gone_does_not_fill_the_stream_and_catches_up_when_it_returns() -> Result<()> {
+    let cluster = cluster(1).service(["tweets"]).start().await?;
+    let (first, second) = (remote(&cluster, 1)?, remote(&cluster, 2)?);
+    cluster.kill(2).await?;
+    send(&first, 0..100).await?;
+    // More than the stream holds.
+    for _ in 0..44 {
+        first.send(vec![vec![b'x'; 1 << 20].into(); 6]).await?;
+    }
+    let end = send(&first, 100..200).await?;
+    cluster.restart(2).await?;
+    cluster.wait_ready().await?;
+    assert_first_made_up(&contents(&second, end).await?.0, 200);
+    Ok(())
+}
