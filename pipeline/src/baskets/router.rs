@@ -20,8 +20,8 @@ use super::placement::open_period;
 use super::rows::Rows;
 use super::servers::{self, Servers, demand};
 use crate::metering::names::split_series;
-use crate::metering::record::{RecordReader, STREAM};
-use crate::runtime::{Backoff, Run, Stage};
+use crate::metering::record::{Record, RecordReader, RecordWriter, STREAM};
+use crate::runtime::{Backoff, Rejected, Run, Stage};
 
 const RUN_BYTES: u32 = 2 << 20;
 /// How often a router with nothing to send looks whether its server has restarted, or skipped ahead.
@@ -110,7 +110,7 @@ impl Router {
     /// Says whether the server took the run.
     async fn send(&self, server: &str, partition: u32, run: &Run) -> Result<bool> {
         let started = Instant::now();
-        let (sharding, routed) = self.route(server, run).await?;
+        let (sharding, routed) = self.route(server, partition, run).await?;
         self.stage.record(routed.count, routed.rows.iter().map(Rows::count).sum(), started.elapsed());
         let request = WriteBasketsRequest {
             server: server.into(),
@@ -125,11 +125,15 @@ impl Router {
         Ok(written.inspect_err(|status| tracing::debug!(server, "not written: {}", status.message())).is_ok())
     }
 
-    async fn route(&self, server: &str, run: &Run) -> Result<(Arc<Sharding>, Routed)> {
-        let directory = &self.servers.directory;
+    async fn route(&self, server: &str, partition: u32, run: &Run) -> Result<(Arc<Sharding>, Routed)> {
+        let (directory, mut records) = (&self.servers.directory, run.records.clone());
         loop {
             let sharding = directory.current();
-            let routed = route(&sharding, &self.homes.known.read(), server, run.offset, &run.records)?;
+            let routed = route(&sharding, &self.homes.known.read(), server, run.offset, &records);
+            let Ok(routed) = routed else {
+                self.stage.dead_letters(partition, &blank_undecodable(run.offset, &mut records)).await?;
+                continue;
+            };
             if routed.unopened.is_empty() && routed.homeless.is_empty() {
                 return Ok((sharding, routed));
             }
@@ -156,7 +160,17 @@ impl Router {
     }
 }
 
+/// Puts an empty record in the place of each that does not decode, just as analysis skips it whole.
+fn blank_undecodable(offset: u64, records: &mut [Bytes]) -> Vec<Rejected> {
+    let reject = |(record, offset): (&mut Bytes, u64)| {
+        let cause = Record::decode(record, offset).err()?;
+        Some(Rejected { offset, record: std::mem::replace(record, RecordWriter::default().finish(0)), cause })
+    };
+    records.iter_mut().zip(offset..).filter_map(reject).collect()
+}
+
 /// Picks a server's rows out of consecutive records. The same records always give each basket the same rows.
+/// Fails only if a record does not decode.
 pub fn route(sharding: &Sharding, homes: &Known, server: &str, offset: u64, records: &[Bytes]) -> Result<Routed> {
     let periods = &sharding.config.periods;
     let mut routed = Routed::default();
