@@ -1,12 +1,12 @@
 //! How a command's result becomes a message and an exit code.
 
 use std::io::Write;
-use std::process::ExitCode;
 
 use tallygrid_client::Error;
 
 use crate::output::{ClosedPipe, printable};
 
+const DONE: u8 = 0;
 const FAILED: u8 = 1;
 const OUTCOME_UNKNOWN: u8 = 3;
 const NO_SERVER: u8 = 4;
@@ -14,10 +14,10 @@ const NO_SERVER: u8 = 4;
 pub const HELP: &str = "Exit codes: 0 done, 1 failed, 2 bad usage, 3 a write may or may not have been applied, \
                         4 no server answers.";
 
-pub fn report(result: anyhow::Result<()>) -> ExitCode {
-    let Err(error) = result else { return ExitCode::SUCCESS };
+pub fn report(result: anyhow::Result<()>) -> u8 {
+    let Err(error) = result else { return DONE };
     if error.is::<ClosedPipe>() {
-        return ExitCode::SUCCESS;
+        return DONE;
     }
     let (code, advice) = match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(Error::Unknown(_)) => (OUTCOME_UNKNOWN, ""),
@@ -28,7 +28,7 @@ pub fn report(result: anyhow::Result<()>) -> ExitCode {
     let lines: Vec<_> = message.lines().map(printable).collect();
     // With standard error closed, there is nowhere left to say so.
     let _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n"));
-    code.into()
+    code
 }
 
 #[cfg(test)]
@@ -40,9 +40,9 @@ mod tests {
     #[test]
     fn the_cause_decides_the_code_under_any_context() {
         let code = |error: anyhow::Error| report(Err(error).context("loading a file"));
-        assert_eq!(code(Error::Unknown("no leader".into()).into()), OUTCOME_UNKNOWN.into());
-        assert_eq!(code(Error::NoServer("a:1".into()).into()), NO_SERVER.into());
-        assert_eq!(code(ClosedPipe.into()), ExitCode::SUCCESS);
-        assert_eq!(code(anyhow!("bad row")), FAILED.into());
+        assert_eq!(code(Error::Unknown("no leader".into()).into()), OUTCOME_UNKNOWN);
+        assert_eq!(code(Error::NoServer("a:1".into()).into()), NO_SERVER);
+        assert_eq!(code(ClosedPipe.into()), DONE);
+        assert_eq!(code(anyhow!("bad row")), FAILED);
     }
 }

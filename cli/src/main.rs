@@ -104,8 +104,14 @@ impl Command {
 #[tokio::main]
 async fn main() -> ExitCode {
     let Cli { command, global, logs } = Cli::parse();
-    logs.install(matches!(command, Command::Serve(_)));
-    exit::report(command.run(&global).await)
+    let is_server = matches!(command, Command::Serve(_));
+    logs.install(is_server);
+    let code = exit::report(command.run(&global).await);
+    if is_server {
+        // An ordinary exit destroys RocksDB's statics under the threads that still use them, which aborts the process.
+        signal_hook::low_level::exit(code.into());
+    }
+    code.into()
 }
 
 #[cfg(test)]
