@@ -71,9 +71,9 @@ impl Machine {
     /// Truncates, corrupts or deletes one file of a killed process, and says what it did.
     pub fn damage_a_file(&self, random: &mut Rng) -> Result<String> {
         let mut files = files_in(&self.data)?;
-        // RocksDB never reads these back.
+        // RocksDB needs none of these.
         let is_diary = |path: &PathBuf| {
-            ["LOG", "OPTIONS"]
+            ["LOG", "OPTIONS", "IDENTITY"]
                 .iter()
                 .any(|name| path.file_name().is_some_and(|file| file.to_string_lossy().starts_with(name)))
         };

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
+use tallygrid_client::Batch;
 use tallygrid_cluster::{Cluster, Fault, FaultKind, Round, SEQUENCER, Schedule};
 use tokio::time::{sleep, timeout};
 
@@ -21,6 +22,8 @@ const REMEDY: &str = "--replace";
 const LONG_PAUSE: Duration = Duration::from_secs(6);
 /// How long to wait for the load to push the log past a node that is down.
 const PURGE_PATIENCE: Duration = Duration::from_secs(5);
+const FILLER_KEYS: usize = 16;
+const MOST_FILLER_BYTES: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(50);
 
@@ -99,13 +102,15 @@ pub struct Nemesis<'a> {
     load: &'a Load,
     /// The one node whose files have been tampered with. It may find out at any later time.
     suspect: Option<u32>,
+    filler_bytes: usize,
     /// What this round has done.
     deeds: Vec<String>,
 }
 
 impl<'a> Nemesis<'a> {
-    pub fn new(cluster: &'a Cluster, load: &'a Load) -> Self {
-        Self { cluster, load, suspect: None, deeds: Vec::new() }
+    pub fn new(cluster: &'a Cluster, load: &'a Load, checkpoint_bytes: u64) -> Self {
+        let filler_bytes = checkpoint_bytes.min(MOST_FILLER_BYTES) as usize;
+        Self { cluster, load, suspect: None, filler_bytes, deeds: Vec::new() }
     }
 
     /// Fails if a process stops without cause, or the cluster does not recover.
@@ -204,7 +209,9 @@ impl<'a> Nemesis<'a> {
                 self.deeds.push("the log was purged past it".into());
                 break;
             }
-            sleep(4 * POLL).await;
+            // The clients alone may be too slow for that. Nothing rests on whether this gets through.
+            let _ = timeout(PURGE_PATIENCE, self.write_filler()).await;
+            sleep(2 * POLL).await;
         }
         if is_quiet && self.suspect.is_none_or(|suspect| suspect == node) {
             let _quiet =
@@ -212,6 +219,19 @@ impl<'a> Nemesis<'a> {
             self.recover().await?;
             replicas::converge(self.cluster).await?;
         }
+        Ok(())
+    }
+
+    /// Writes about a checkpoint's worth to the sequencer, most shards and a partition.
+    async fn write_filler(&self) -> Result<()> {
+        let (client, filler) = (self.cluster.client(), vec![0; self.filler_bytes]);
+        let mut batch = Batch::new();
+        for key in 0..FILLER_KEYS {
+            batch.put(&format!("chaos/filler/{key}"), &filler[..filler.len() / 4]);
+        }
+        client.commit(batch).await?;
+        let partition = client.partition("filler", 0);
+        partition.hold("nobody", partition.append(vec![filler.into()]).await?).await?;
         Ok(())
     }
 

@@ -35,7 +35,7 @@ pub struct Plan {
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
     pub rate: u32,
     /// Small by default, so that checkpoints and purges happen all the time
-    #[arg(long, default_value_t = 64 << 10)]
+    #[arg(long, default_value_t = 32 << 10)]
     pub checkpoint_bytes: u64,
 }
 

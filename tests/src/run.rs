@@ -56,7 +56,7 @@ impl Run<'_> {
         let load = Arc::new(Load::new((cluster.addresses(), &services), plan.seed, plan.clients, plan.tick())?);
         let mut workloads: JoinSet<_> = plan.workloads.iter().map(|workload| workload.run(load.clone())).collect();
 
-        let mut nemesis = Nemesis::new(&cluster, &load);
+        let mut nemesis = Nemesis::new(&cluster, &load, plan.checkpoint_bytes);
         let mut recovery = nemesis.run(Schedule::new(plan.seed, &plan.fault_kinds()?), plan.duration).await;
         let elections = replicas::terms(&cluster).await.saturating_sub(first_terms);
         load.stop.cancel();

@@ -18,7 +18,7 @@ const DEPTH: usize = 64;
 pub async fn run(load: &Load) -> Result<()> {
     let acknowledged: i128 = try_join_all((0..load.clients).map(|index| write(load, index))).await?.iter().sum();
     load.healed.cancelled().await;
-    let counted = load.client(0)?.read(&[], &[COUNTER]).await?.counters[0].unwrap_or(0);
+    let counted = load.client(0).await?.read(&[], &[COUNTER]).await?.counters[0].unwrap_or(0);
     if counted != acknowledged {
         load.report(Anomaly::new(
             "wrong count",
@@ -30,7 +30,7 @@ pub async fn run(load: &Load) -> Result<()> {
 }
 
 async fn write(load: &Load, index: u32) -> Result<i128> {
-    let (mut actor, client) = (Actor::new(load, Workload::Ballast, index), load.client(index)?);
+    let (mut actor, client) = (Actor::new(load, Workload::Ballast, index), load.client(index).await?);
     let mut acknowledged = 0;
     while let Some(_step) = load.stop.run_until_cancelled(load.gate.read()).await {
         let commit = |_| {

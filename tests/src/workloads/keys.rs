@@ -68,7 +68,7 @@ impl<'a> KeyClient<'a> {
         let mut caller = Caller::new(load, actor.random.fork());
         let open = |channel| async { GridServiceClient::new(channel).open_session(OpenSessionRequest {}).await };
         let session = caller.resolve(open).await?.session;
-        let rust_client = (index % RUST_CLIENTS == 1).then(|| load.client(index)).transpose()?;
+        let rust_client = if index % RUST_CLIENTS == 1 { Some(load.client(index).await?) } else { None };
         Ok(Self { actor, caller, rust_client, session, sequence: 0, family: 0, answered: Vec::new() })
     }
 

@@ -14,7 +14,7 @@ use tallygrid_proto::v1::{
 };
 use tonic::{Response, Status, Streaming};
 
-use super::{Actor, CLIENT_PATIENCE, Load, Workload};
+use super::{Actor, Load, Workload};
 use crate::history::{Anomaly, Answer, Request};
 
 /// The roles of each of the pipeline's processes. Every role has two, so that one can take over.
@@ -34,7 +34,7 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn run(load: &Load) -> Result<()> {
     let (metering, storage) = load.services.split_at(2);
-    let client = Client::with_patience(metering, CLIENT_PATIENCE)?;
+    let client = load.connect(metering).await?;
     let row = |meter| MeterRow { meter: name(meter), cells: vec![group(meter)] };
     let request =
         ImportMetersRequest { columns: vec!["group".into()], rows: (0..METERS).map(row).collect(), dry_run: false };
@@ -68,7 +68,7 @@ pub async fn run(load: &Load) -> Result<()> {
         ("wrong total", check_totals(&client, hours).await?),
         ("wrong readings", check_readings(&client, hours).await?),
         ("totals differ from baskets", check_rebuild(&client).await?),
-        ("basket copies differ", check_copies(&Client::with_patience(storage, CLIENT_PATIENCE)?, hours).await?),
+        ("basket copies differ", check_copies(&load.connect(storage).await?, hours).await?),
     ];
     for (kind, problem) in problems {
         problem.inspect(|problem| load.report(Anomaly::new(kind, problem, [])));

@@ -15,7 +15,7 @@ use anyhow::{Context, Result};
 use clap::ValueEnum;
 use fastrand::Rng;
 use parking_lot::Mutex;
-use tallygrid_client::Client;
+use tallygrid_client::{Client, Error};
 use tallygrid_proto::transport;
 use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::time::{Instant, sleep_until};
@@ -126,9 +126,16 @@ impl Load {
     }
 
     /// A Rust client that starts with one of the nodes.
-    fn client(&self, first: u32) -> Result<Client> {
+    async fn client(&self, first: u32) -> Result<Client> {
         let nodes = self.nodes.iter().cycle().skip(first as usize).take(self.nodes.len());
-        Ok(Client::with_patience(nodes, CLIENT_PATIENCE)?)
+        self.connect(nodes).await
+    }
+
+    /// A client that has never had an answer gives up within seconds, so this waits for its first.
+    async fn connect(&self, addresses: impl IntoIterator<Item = &String>) -> Result<Client> {
+        let client = Client::with_patience(addresses, CLIENT_PATIENCE)?;
+        while matches!(client.status().await, Err(Error::NoServer(_))) && !self.abandon.is_cancelled() {}
+        Ok(client)
     }
 }
 

@@ -16,7 +16,7 @@ const KEPT_RECORDS: u64 = 2000;
 const FETCH_BYTES: u32 = 64 << 10;
 
 pub async fn run(load: &Load) -> Result<()> {
-    let partitions = load.client(0)?.status().await?.partitions.min(PARTITIONS);
+    let partitions = load.client(0).await?.status().await?.partitions.min(PARTITIONS);
     let consumer = |partition| Consumer::new(load, load.clients + partition, partition);
     let mut consumers: Vec<Consumer> = (0..partitions).map(consumer).collect();
     let producers = try_join_all((0..load.clients).map(|index| produce(load, index, index % partitions)));

@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(100);
 const BATCHES_PER_NODE: u32 = 300;
 
 pub async fn run(load: &Load) -> Result<()> {
-    let (start, _) = load.client(0)?.get("chaos").await?;
+    let (start, _) = load.client(0).await?.get("chaos").await?;
     let last_write = OnceLock::new();
     let writers = async {
         keys::run(load, Workload::Watch).await?;
@@ -42,9 +42,13 @@ async fn follow(load: &Load, mut node: u32, start: u64, last_write: &OnceLock<u6
         ensure!(!load.abandon.is_cancelled(), "a watch never got past version {through}");
         let next = match &mut open {
             Some(watch) => timeout(POLL, tallygrid_client::Watch::next(watch)).await.ok().transpose(),
-            None => {
-                load.client(node)?.watch(&prefix, Some(through)).await.map(|watch| open = Some(watch)).map(|()| None)
-            }
+            None => load
+                .client(node)
+                .await?
+                .watch(&prefix, Some(through))
+                .await
+                .map(|watch| open = Some(watch))
+                .map(|()| None),
         };
         match next {
             Ok(None) => {}
@@ -59,7 +63,7 @@ async fn follow(load: &Load, mut node: u32, start: u64, last_write: &OnceLock<u6
             }
             // The log of batches is bounded, and a heavy load can outrun a watcher that was cut off.
             Err(Error::TooOld(_)) => {
-                (through, _) = load.client(node)?.get("chaos").await?;
+                (through, _) = load.client(node).await?.get("chaos").await?;
                 (at, open) = (begin_record(load, through), None);
             }
             Err(error) => return Err(error.into()),

@@ -2,6 +2,7 @@
 
 mod analysis;
 mod harness;
+mod metering;
 mod baskets;
 mod chaos;
 mod grid;
