@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tallygrid_proto::EncodedBatches;
 use tallygrid_proto::limits::BATCH_BYTES;
-use tallygrid_proto::transport::is_transient;
+use tallygrid_proto::transport::{is_transient, transfer_time};
 use tallygrid_proto::v1::{CommitStreamResponse, OpenSessionRequest};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
@@ -128,10 +128,12 @@ impl Pipeline {
                     None => return,
                 },
                 () = &mut silence, if !self.in_flight.is_empty() => {
-                    if self.last_heard.elapsed() >= SILENCE {
+                    let bytes = self.in_flight[0].batches.iter().map(Bytes::len).sum();
+                    let deadline = self.last_heard + SILENCE + transfer_time(bytes);
+                    if Instant::now() >= deadline {
                         self.fail_over(&no_answer());
                     }
-                    silence.as_mut().reset(self.last_heard + SILENCE);
+                    silence.as_mut().reset(deadline);
                 }
             }
         }

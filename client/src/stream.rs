@@ -2,19 +2,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tallygrid_proto::limits::MESSAGE_BYTES;
+use tallygrid_proto::transport::transfer_time;
 use tallygrid_proto::v1::stream_service_client::StreamServiceClient;
 use tallygrid_proto::v1::{
     AppendRequest, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest, OpenProducerRequest,
     ReleaseRequest,
 };
 use tokio::sync::Mutex;
-use tonic::Code;
 use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
 
 use crate::nodes::ATTEMPT_TIMEOUT;
 use crate::{Client, Error};
 
-/// One partition of a stream. Keep it for further appends: the first one opens a producer.
+/// One partition of a stream. Keep it for further writes: the first one opens a producer.
 pub struct Partition {
     client: Client,
     stream: String,
@@ -36,22 +37,12 @@ impl Partition {
     /// Appends that are in flight together may land in any order. Nothing was appended if this fails, unless the error
     /// [`is_unknown`](Error::is_unknown).
     pub async fn append(&self, records: Vec<Bytes>) -> Result<u64, Error> {
-        let (producer, sequence) = self.next_id().await?;
-        let request =
-            AppendRequest { stream: self.stream.clone(), partition: self.partition, producer, sequence, records };
-        let append = |channel| {
-            let request = request.clone();
+        let append = |channel, producer, sequence| {
+            let (stream, records) = (self.stream.clone(), records.clone());
+            let request = AppendRequest { stream, partition: self.partition, producer, sequence, records };
             async { streams(channel).append(request).await }
         };
-        match self.client.call(append).await {
-            Ok(response) => Ok(response.offset),
-            Err(Error::Unavailable(cause)) => Err(Error::Unknown(cause)),
-            Err(Error::Refused(status)) if status.code() == Code::FailedPrecondition => {
-                self.producer.lock().await.take_if(|(current, _)| *current == producer);
-                Err(Error::Unknown(status.message().into()))
-            }
-            Err(error) => Err(error),
-        }
+        Ok(self.write(records.iter().map(Bytes::len).sum(), append).await?.offset)
     }
 
     /// About `max_bytes` of records from `offset` on, or none if none arrives within `wait`.
@@ -68,26 +59,22 @@ impl Partition {
     /// Says that `consumer` needs no record before `offset`, and returns where its hold now stands. Register every
     /// consumer before any of them moves on: records before the slowest hold are trimmed.
     pub async fn hold(&self, consumer: &str, offset: u64) -> Result<u64, Error> {
-        let hold = |channel| async move {
-            let request = HoldRequest {
-                stream: self.stream.clone(),
-                partition: self.partition,
-                consumer: consumer.into(),
-                offset,
-            };
-            streams(channel).hold(request).await
+        let hold = |channel, producer, sequence| {
+            let (stream, consumer) = (self.stream.clone(), consumer.into());
+            let request = HoldRequest { stream, partition: self.partition, consumer, offset, producer, sequence };
+            async { streams(channel).hold(request).await }
         };
-        Ok(self.client.call(hold).await?.offset)
+        Ok(self.write(0, hold).await?.offset)
     }
 
     /// Forgets a consumer.
     pub async fn release(&self, consumer: &str) -> Result<(), Error> {
-        let release = |channel| async move {
-            let request =
-                ReleaseRequest { stream: self.stream.clone(), partition: self.partition, consumer: consumer.into() };
-            streams(channel).release(request).await
+        let release = |channel, producer, sequence| {
+            let (stream, consumer) = (self.stream.clone(), consumer.into());
+            let request = ReleaseRequest { stream, partition: self.partition, consumer, producer, sequence };
+            async { streams(channel).release(request).await }
         };
-        self.client.call(release).await.map(drop)
+        self.write(0, release).await.map(drop)
     }
 
     /// The partition's extent and consumers, including every change that was answered before the call.
@@ -96,6 +83,23 @@ impl Partition {
             streams(channel).describe(DescribeRequest { stream: self.stream.clone(), partition: self.partition }).await
         };
         self.client.call(describe).await
+    }
+
+    /// Makes a call of about `bytes` under a new id, which every attempt shares.
+    async fn write<T, F>(&self, bytes: usize, call: impl Fn(Channel, u64, u64) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let (producer, sequence) = self.next_id().await?;
+        let attempt_timeout = ATTEMPT_TIMEOUT + transfer_time(bytes);
+        match self.client.call_within(attempt_timeout, |channel| call(channel, producer, sequence)).await {
+            Err(Error::Unavailable(cause)) => Err(Error::Unknown(cause)),
+            Err(Error::Refused(status)) if status.code() == Code::FailedPrecondition => {
+                self.producer.lock().await.take_if(|(current, _)| *current == producer);
+                Err(Error::Unknown(status.message().into()))
+            }
+            result => result,
+        }
     }
 
     async fn next_id(&self) -> Result<(u64, u64), Error> {

@@ -8,7 +8,7 @@ use std::io;
 
 use bytes::Bytes;
 use prost::Message;
-use tallygrid_proto::v1::{AppendRequest, DescribeResponse, HoldRequest};
+use tallygrid_proto::v1::{AppendRequest, DescribeResponse, HoldRequest, ReleaseRequest};
 use tonic::Status;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -83,6 +83,12 @@ impl Stream {
         verdict
     }
 
+    fn release(&mut self, consumer: &str) -> Verdict {
+        self.head.holds.remove(consumer);
+        self.trim();
+        Verdict::Done(0)
+    }
+
     fn trim(&mut self) {
         let start = self.head.holds.values().copied().min().unwrap_or(self.head.start);
         let trimmed = self.sizes.drain(..(start - self.head.start) as usize);
@@ -104,12 +110,22 @@ impl Partition {
     fn append(&mut self, request: AppendRequest) -> Verdict {
         let fingerprint =
             request.records.iter().fold(xxh3_64(request.stream.as_bytes()), |hash, record| mix(hash, xxh3_64(record)));
-        let id = RequestId { session: request.producer, sequence: request.sequence, fingerprint };
-        let verdict = self.producers.once(id, || match named(&mut self.streams, request.stream) {
-            Some(stream) => stream.append(request.records, fingerprint),
-            None => Verdict::TooManyNames,
-        });
-        tracing::trace!(producer = id.session, sequence = id.sequence, ?verdict);
+        let AppendRequest { stream, producer, sequence, records, .. } = request;
+        self.once(stream, (producer, sequence), fingerprint, |stream| stream.append(records, fingerprint))
+    }
+
+    /// Changes a stream, unless the request with this id has done so already.
+    fn once(
+        &mut self,
+        name: String,
+        (session, sequence): (u64, u64),
+        fingerprint: u64,
+        change: impl FnOnce(&mut Stream) -> Verdict,
+    ) -> Verdict {
+        let has_room = self.streams.len() < STREAMS || self.streams.contains_key(&name);
+        let run = || if has_room { change(self.streams.entry(name).or_default()) } else { Verdict::TooManyNames };
+        let verdict = self.producers.once(RequestId { session, sequence, fingerprint }, run);
+        tracing::trace!(producer = session, sequence, ?verdict);
         verdict
     }
 
@@ -153,10 +169,6 @@ impl Partition {
     }
 }
 
-fn named(streams: &mut BTreeMap<String, Stream>, name: String) -> Option<&mut Stream> {
-    (streams.len() < STREAMS || streams.contains_key(&name)).then(|| streams.entry(name).or_default())
-}
-
 fn record_key(stream: &str, offset: u64) -> Vec<u8> {
     [&[RECORD_ROW, stream.len() as u8], stream.as_bytes(), &offset.to_be_bytes()].concat()
 }
@@ -183,15 +195,15 @@ impl Machine for Partition {
                 self.producers.open(producer);
                 Verdict::Done(0)
             }
-            Command::Hold(HoldRequest { stream, consumer, offset, .. }) => {
-                named(&mut self.streams, stream).map_or(Verdict::TooManyNames, |stream| stream.hold(consumer, offset))
+            Command::Hold(request) => {
+                let fingerprint = xxh3_64(&request.encode_to_vec());
+                let HoldRequest { stream, consumer, offset, producer, sequence, .. } = request;
+                self.once(stream, (producer, sequence), fingerprint, |stream| stream.hold(consumer, offset))
             }
             Command::Release(request) => {
-                if let Some(stream) = self.streams.get_mut(&request.stream) {
-                    stream.head.holds.remove(&request.consumer);
-                    stream.trim();
-                }
-                Verdict::Done(0)
+                let fingerprint = xxh3_64(&request.encode_to_vec());
+                let ReleaseRequest { stream, consumer, producer, sequence, .. } = request;
+                self.once(stream, (producer, sequence), fingerprint, |stream| stream.release(&consumer))
             }
         };
         Ok(reply([verdict]))
@@ -215,8 +227,8 @@ impl Machine for Partition {
         self.streams.values_mut().for_each(|stream| stream.keep_in_memory_from(stream.saved.end));
     }
 
-    fn reset(&mut self) {
-        *self = Self::default();
+    fn emptied(&self) -> Box<dyn Machine> {
+        Box::<Self>::default()
     }
 
     fn restore(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {
@@ -242,5 +254,97 @@ impl Machine for Partition {
                 .into_iter()
                 .fold(hash, mix)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::raft::tests::{Saver, encoded};
+    use crate::verdict::only_result;
+
+    fn apply(partition: &mut Partition, command: Command) -> Result<u64, Status> {
+        only_result(partition.apply(encoded(&PartitionCommand { command: Some(command) })).unwrap())
+    }
+
+    fn append(stream: &str, sequence: u64, records: Vec<Bytes>) -> Command {
+        Command::Append(AppendRequest { stream: stream.into(), partition: 0, producer: 1, sequence, records })
+    }
+
+    fn hold(stream: &str, sequence: u64, consumer: &str, offset: u64) -> Command {
+        let (stream, consumer) = (stream.into(), consumer.into());
+        Command::Hold(HoldRequest { stream, partition: 0, consumer, offset, producer: 1, sequence: 1000 + sequence })
+    }
+
+    #[test]
+    fn a_late_copy_of_a_hold_or_a_release_changes_nothing() {
+        let mut partition = Partition::default();
+        let release =
+            ReleaseRequest { stream: "s".into(), partition: 0, consumer: "c".into(), producer: 1, sequence: 1 };
+        let (first_hold, release, second_hold) =
+            (hold("s", 1, "c", 0), Command::Release(release), hold("s", 2, "c", 0));
+        let holds = [Command::OpenProducer(1), first_hold.clone(), release.clone(), first_hold, second_hold, release]
+            .map(|command| {
+                apply(&mut partition, command).unwrap();
+                partition.describe("s").holds.len()
+            });
+        assert_eq!(holds, [0, 1, 0, 0, 1, 1]);
+    }
+
+    #[test]
+    fn every_held_record_can_be_read_across_checkpoints_and_restarts() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (saver, mut partition) = (Saver::new(), Partition::default());
+        apply(&mut partition, Command::OpenProducer(1)).unwrap();
+        let mut streams = ["s", "s2"].map(|name| (name, Vec::<Bytes>::new(), 0));
+        for sequence in 1..600 {
+            let (name, appended, start) = &mut streams[random.usize(..2)];
+            let records: Vec<Bytes> = (0..random.usize(..4)).map(|_| random.u32(..).to_string().into()).collect();
+            for _ in 0..random.usize(1..3) {
+                assert_eq!(
+                    apply(&mut partition, append(name, sequence, records.clone())).unwrap(),
+                    appended.len() as u64
+                );
+            }
+            appended.extend(records);
+            if random.usize(..10) == 0 {
+                let offset = random.usize(..appended.len() + 3);
+                *start = offset.clamp(*start, appended.len());
+                assert_eq!(apply(&mut partition, hold(name, sequence, "c", offset as u64)).unwrap(), *start as u64);
+            }
+            if random.usize(..25) == 0 {
+                let restored = saver.save_and_restore(&mut partition);
+                partition = if random.bool() { restored } else { partition };
+            }
+
+            let mut read = Vec::new();
+            while let Some(found) = partition.find(name, (*start + read.len()) as u64, 300) {
+                let records = match found.unwrap() {
+                    Found::Records(records) => records,
+                    Found::InCheckpoint { count } => {
+                        read_checkpointed(&saver.checkpoint, name, (*start + read.len()) as u64, count).unwrap()
+                    }
+                };
+                assert!(!records.is_empty());
+                read.extend(records);
+            }
+            assert_eq!(read, appended[*start..]);
+            assert!(*start == 0 || partition.find(name, *start as u64 - 1, 1).unwrap().is_err());
+        }
+    }
+
+    #[test]
+    fn a_full_stream_takes_the_same_append_once_its_slowest_consumer_moves() {
+        let mut partition = Partition::default();
+        let mut run = |command| apply(&mut partition, command).map_err(|status| status.code());
+        let record = Bytes::from(vec![0; CAPACITY_BYTES as usize / 32]);
+        for command in [Command::OpenProducer(1), hold("s", 1, "fast", 0), hold("s", 2, "slow", 0)] {
+            run(command).unwrap();
+        }
+        (0..32).for_each(|offset| assert_eq!(run(append("s", offset + 1, vec![record.clone()])), Ok(offset)));
+        run(hold("s", 3, "fast", 32)).unwrap();
+        assert_eq!(run(append("s", 33, vec![record.clone()])), Err(tonic::Code::ResourceExhausted));
+        run(hold("s", 4, "slow", 1)).unwrap();
+        assert_eq!(run(append("s", 33, vec![record])), Ok(32));
     }
 }

@@ -43,3 +43,17 @@ pub fn is_transient(status: &Status) -> bool {
     use Code::*;
     matches!(status.code(), Unavailable | DeadlineExceeded | Cancelled | ResourceExhausted | Unknown | Internal)
 }
+
+/// What to add to a timeout for sending this much, so that the largest requests still work over a 16 Mbit/s link.
+pub fn transfer_time(bytes: usize) -> Duration {
+    Duration::from_micros(bytes as u64 / 2)
+}
+
+impl From<Result<u64, Status>> for crate::v1::Outcome {
+    fn from(result: Result<u64, Status>) -> Self {
+        match result {
+            Ok(version) => Self { version, ..Self::default() },
+            Err(status) => Self { version: 0, code: status.code().into(), message: status.message().into() },
+        }
+    }
+}

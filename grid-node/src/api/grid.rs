@@ -1,5 +1,5 @@
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use prost::Message;
 use tallygrid_proto::EncodedBatches;
 use tallygrid_proto::v1::grid_service_server::GridService;
@@ -7,11 +7,13 @@ use tallygrid_proto::v1::{
     CommitRequest, CommitResponse, CommitStreamResponse, OpenSessionRequest, OpenSessionResponse, Outcome, ReadRequest,
     ReadResponse, ScanRequest, ScanResponse, WatchRequest, WatchResponse,
 };
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Response, Status, Streaming};
 use tracing::Instrument;
 
 use super::Api;
-use crate::grid::Grid;
 
 /// Further messages of one stream wait in the network.
 const MESSAGES_AT_ONCE: usize = 1024;
@@ -29,10 +31,10 @@ impl GridService for Api {
     async fn commit(&self, request: Request<CommitRequest>) -> Result<Response<CommitResponse>, Status> {
         let request = request.into_inner();
         let span = tracing::debug_span!("commit", session = request.session, sequence = request.sequence);
-        let verdicts =
-            self.grid.get().await?.commit(vec![request.encode_to_vec().into()]).instrument(span.clone()).await?;
-        tracing::debug!(parent: &span, ?verdicts, "decided");
-        let version = verdicts.first().ok_or_else(|| Status::internal("the sequencer gave no verdict"))?.result()?;
+        let decided = self.grid.get().await?.submit(vec![request.encode_to_vec().into()]).await;
+        let result = decided.instrument(span.clone()).await.pop();
+        tracing::debug!(parent: &span, ?result, "decided");
+        let version = result.ok_or_else(|| Status::internal("the sequencer gave no verdict"))??;
         Ok(Response::new(CommitResponse { version }))
     }
 
@@ -40,12 +42,26 @@ impl GridService for Api {
         &self,
         request: Request<Streaming<EncodedBatches>>,
     ) -> Result<Response<Self::CommitStreamStream>, Status> {
-        let grid = self.grid.get().await?;
-        let responses = request.into_inner().map_ok(move |message| {
-            let grid = grid.clone();
-            async move { Ok(commit_message(&grid, message).await) }
+        let (grid, mut messages) = (self.grid.get().await?, request.into_inner());
+        let (submitter, (submitted, in_order)) = (grid.clone(), mpsc::channel(MESSAGES_AT_ONCE));
+        // A task of its own, so that a caller who stops reading answers cannot sit on the room that others wait for.
+        let submitting = AbortOnDropHandle::new(tokio::spawn(async move {
+            while let Some(message) = messages.next().await {
+                let decided = match message {
+                    Ok(message) => Ok(submitter.submit(message.batches).await),
+                    Err(status) => Err(status),
+                };
+                let _ = submitted.send(decided).await;
+            }
+        }));
+        let responses = ReceiverStream::new(in_order).and_then(move |decided| {
+            let (grid, _submitting) = (grid.clone(), &submitting);
+            decided.map(move |results| {
+                let outcomes = results.into_iter().map(Outcome::from).collect();
+                Ok(CommitStreamResponse { outcomes, leader: grid.leader_address().into() })
+            })
         });
-        Ok(Response::new(self.grid.until_stopped(responses.try_buffered(MESSAGES_AT_ONCE))))
+        Ok(Response::new(self.grid.until_stopped(responses)))
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {
@@ -61,17 +77,4 @@ impl GridService for Api {
         let responses = self.grid.get().await?.watch(request.into_inner()).await?;
         Ok(Response::new(self.grid.until_stopped(responses.boxed())))
     }
-}
-
-async fn commit_message(grid: &Grid, message: EncodedBatches) -> CommitStreamResponse {
-    let count = message.batches.len();
-    let outcome = |result: Result<u64, Status>| match result {
-        Ok(version) => Outcome { version, ..Outcome::default() },
-        Err(status) => Outcome { version: 0, code: status.code().into(), message: status.message().into() },
-    };
-    let outcomes = match grid.commit(message.batches).await {
-        Ok(verdicts) => verdicts.into_iter().map(|verdict| outcome(verdict.result())).collect(),
-        Err(status) => vec![outcome(Err(status)); count],
-    };
-    CommitStreamResponse { outcomes, leader: grid.leader_address().into() }
 }

@@ -1,5 +1,4 @@
 use std::sync::Arc;
-use std::time::Duration;
 
 use prost::Message;
 use tallygrid_proto::limits::{BATCH_BYTES, NAME_BYTES};
@@ -84,11 +83,8 @@ impl StreamService for Api {
         request.max_bytes =
             if request.max_bytes == 0 { DEFAULT_FETCH_BYTES } else { request.max_bytes.min(BATCH_BYTES as u32) };
         request.wait_ms = request.wait_ms.min(LONGEST_FETCH_WAIT_MS);
-        let (span, wait) = (
-            tracing::debug_span!("fetch", %group, offset = request.offset),
-            Duration::from_millis(request.wait_ms.into()),
-        );
-        let fetch = grid.ask_any_replica(group, Body::Fetch(request), wait).instrument(span);
+        let span = tracing::debug_span!("fetch", %group, offset = request.offset);
+        let fetch = grid.ask_any_replica(group, Body::Fetch(request)).instrument(span);
         decode_reply(self.grid.unless_stopped(fetch).await?).map(Response::new)
     }
 

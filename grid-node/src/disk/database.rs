@@ -16,6 +16,8 @@ use tallygrid_proto::planted::planted;
 /// The file that says how many writes are durable. RocksDB cannot tell a journal that was cut short by damage from one
 /// that was cut short by a crash; with this, a node that lost acknowledged writes finds out before it votes.
 const MARK: &str = "DURABLE";
+/// The row that counts the same writes, as a part of each.
+const WRITES_KEY: &[u8] = b"writes";
 /// Larger values are written to blob files once, and not again by every compaction.
 const BLOB_BYTES: u64 = 4096;
 /// Large enough that most entries are purged before they would be flushed.
@@ -45,7 +47,7 @@ pub struct Database {
     role: Role,
     mark: File,
     /// Held while writing, so that the mark only ever counts durable writes.
-    writing: Mutex<()>,
+    writes: Mutex<u64>,
     written_bytes: AtomicU64,
 }
 
@@ -62,8 +64,9 @@ impl Database {
             ErrorKind::InvalidArgument | ErrorKind::NotFound => damaged(error),
             _ => failure(error),
         })?;
+        let writes = db.get(WRITES_KEY).map_err(failure)?.map_or(Ok(0), |stored| super::trailing_number(&stored))?;
         if is_new {
-            if db.latest_sequence_number() > 0 {
+            if writes > 0 {
                 return Err(damaged(format!("the file {MARK} is missing")));
             }
             create_mark(folder)?;
@@ -75,18 +78,20 @@ impl Database {
         if stored != mark_bytes(durable) {
             return Err(damaged(format!("the file {MARK} fails its checksum")));
         }
-        if db.latest_sequence_number() < durable {
-            return Err(damaged(format!("{} durable writes are gone", durable - db.latest_sequence_number())));
+        if writes < durable {
+            return Err(damaged(format!("{} durable writes are gone", durable - writes)));
         }
-        Ok(Self { db, role, mark, writing: Mutex::new(()), written_bytes: 0.into() })
+        Ok(Self { db, role, mark, writes: Mutex::new(writes), written_bytes: 0.into() })
     }
 
     pub fn is_unused(&self) -> bool {
-        self.db.latest_sequence_number() == 0
+        *self.writes.lock() == 0
     }
 
-    pub fn write(&self, edits: Edits) -> io::Result<()> {
-        let _writing = self.writing.lock();
+    pub fn write(&self, mut edits: Edits) -> io::Result<()> {
+        let mut writes = self.writes.lock();
+        *writes += 1;
+        edits.put(WRITES_KEY, writes.to_be_bytes());
         self.written_bytes.fetch_add(edits.size_in_bytes() as u64, Relaxed);
         let mut options = WriteOptions::new();
         options.set_sync(self.role == Role::Log && !planted("skip-fsync"));
@@ -98,7 +103,7 @@ impl Database {
         if planted("skip-fsync") {
             return Ok(());
         }
-        self.mark.write_all_at(&mark_bytes(self.db.latest_sequence_number()), 0)
+        self.mark.write_all_at(&mark_bytes(*writes), 0)
     }
 
     /// Makes the mark itself durable. It may lag after a power loss, which only narrows what it can detect.
@@ -220,30 +225,30 @@ mod tests {
         folder
     }
 
-    fn cut_short(folder: &Path, name_part: &str) {
-        let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
-        files.retain(|path| path.file_name().unwrap().to_str().unwrap().contains(name_part));
-        let file = File::options().write(true).open(files.iter().max().unwrap()).unwrap();
-        file.set_len(file.metadata().unwrap().len() - 5).unwrap();
-    }
-
     #[test]
-    fn writes_survive_reopening() {
+    fn whatever_file_is_cut_short_the_data_is_whole_or_refused_every_time() {
+        let mut refused = Vec::new();
         for role in [Role::Log, Role::State] {
-            let folder = written(role);
-            assert_eq!(Database::open(folder.path(), role).unwrap().get(&[2]).unwrap(), Some(vec![2; 100]));
-        }
-    }
+            for name_part in [".log", ".sst", MARK, "MANIFEST", "CURRENT"] {
+                for kept_percent in [0, 50, 80, 97] {
+                    let folder = written(role);
+                    let files = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
+                    let named = files.filter(|path| path.file_name().unwrap().to_str().unwrap().contains(name_part));
+                    let Some(path) = named.max() else { continue };
+                    let file = File::options().write(true).open(path).unwrap();
+                    file.set_len(file.metadata().unwrap().len() * kept_percent / 100).unwrap();
 
-    #[test]
-    fn a_file_that_was_cut_short_is_refused_every_time() {
-        for (role, file) in [(Role::Log, ".log"), (Role::Log, MARK), (Role::State, "MANIFEST"), (Role::State, ".sst")] {
-            let folder = written(role);
-            cut_short(folder.path(), file);
-            for _ in 0..2 {
-                let error = Database::open(folder.path(), role).err().unwrap_or_else(|| panic!("{file} was accepted"));
-                assert!(error.to_string().contains("--replace"), "{file}: {error}");
+                    let read = || Database::open(folder.path(), role).and_then(|database| database.get(&[2]));
+                    match (read(), read()) {
+                        (Ok(first), Ok(second)) => {
+                            assert_eq!([first, second], [Some(vec![2; 100]), Some(vec![2; 100])])
+                        }
+                        (Err(error), Err(_)) if error.to_string().contains("--replace") => refused.push(name_part),
+                        other => panic!("{name_part} at {kept_percent}%: {other:?}"),
+                    }
+                }
             }
         }
+        assert!([".log", ".sst", MARK, "MANIFEST", "CURRENT"].iter().all(|name| refused.contains(name)));
     }
 }

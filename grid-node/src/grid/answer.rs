@@ -7,6 +7,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use prost::Message;
 use tallygrid_proto::planted::planted;
+use tallygrid_proto::transport::transfer_time;
 use tallygrid_proto::v1::{DescribeRequest, DescribeResponse, FetchRequest, FetchResponse};
 use tokio::time::timeout;
 use tonic::Status;
@@ -35,7 +36,9 @@ impl Grid {
             (Body::Append(request), _) => replica.append(request).boxed(),
             (Body::Vote(request), _) => replica.vote(request).boxed(),
             (Body::Transfer(request), _) => encoded(replica.take_over(request)),
-            (Body::Propose(command), _) => limited(replica.propose(command)).boxed(),
+            (Body::Propose(command), _) => {
+                limited_to(PATIENCE + transfer_time(command.len()), replica.propose(command)).boxed()
+            }
             (Body::Confirm(_), _) => encoded(limited(replica.confirm())),
             (Body::Adopt(id), _) => {
                 let as_voter = self.placement(group).is_ok_and(|placement| placement.voters.contains(&number_of(id)));
@@ -120,7 +123,11 @@ fn behind() -> Status {
 
 /// A leader without a quorum leaves its calls waiting for ever, while their callers have long given up.
 async fn limited<T>(call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(PATIENCE, call).await.unwrap_or(Err(Failure::NotLeader(None)))
+    limited_to(PATIENCE, call).await
+}
+
+async fn limited_to<T>(limit: Duration, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    timeout(limit, call).await.unwrap_or(Err(Failure::NotLeader(None)))
 }
 
 fn encoded<'a, T: Message>(

@@ -23,8 +23,6 @@ use crate::wire::{SequencerCommand, Verdicts, call::Body};
 /// Callers past either limit wait, which slows their connections.
 const QUEUED_SUBMISSIONS: usize = 4096;
 const UNDECIDED_BYTES: usize = 64 << 20;
-/// The batches of one message, which stay together.
-const SUBMISSION_BYTES: usize = 2 * BATCH_BYTES;
 /// What a batch counts for besides its bytes, so that a flood of empty ones is bounded too.
 const BATCH_OVERHEAD_BYTES: usize = 32;
 /// An entry closes once it has this much.
@@ -51,6 +49,10 @@ pub fn queue() -> (Queue, mpsc::Receiver<Submission>) {
     (Queue { submissions, room: Arc::new(Semaphore::new(UNDECIDED_BYTES)) }, waiting)
 }
 
+fn weight(batch: &Bytes) -> usize {
+    BATCH_OVERHEAD_BYTES + batch.len()
+}
+
 /// An entry in the making.
 #[derive(Default)]
 struct Entry {
@@ -59,18 +61,38 @@ struct Entry {
 }
 
 impl Grid {
-    /// A verdict for each encoded `CommitRequest`. After an error, any of them may still commit.
-    pub async fn commit(&self, batches: Vec<Bytes>) -> Decided {
-        let bytes: usize = batches.iter().map(|batch| BATCH_OVERHEAD_BYTES + batch.len()).sum();
-        if bytes > SUBMISSION_BYTES {
-            return Err(Status::invalid_argument(format!(
-                "the batches of one message are over the limit of {SUBMISSION_BYTES} bytes"
-            )));
+    /// Queues encoded `CommitRequest`s, waiting for room, and returns the wait for their results. A batch whose result
+    /// is a transient error may still commit.
+    pub async fn submit(&self, batches: Vec<Bytes>) -> impl Future<Output = Vec<Result<u64, Status>>> + use<> {
+        let (mut batches, mut parts) = (batches.into_iter().peekable(), Vec::new());
+        while let Some(first) = batches.next() {
+            let (reply, decided) = oneshot::channel();
+            if first.len() > BATCH_BYTES {
+                let _ = reply.send(Ok(vec![Verdict::BatchTooLarge]));
+                parts.push((1, decided));
+                continue;
+            }
+            let (mut bytes, mut part) = (weight(&first), vec![first]);
+            while let Some(batch) = batches.next_if(|batch| bytes + weight(batch) <= ENTRY_BYTES) {
+                bytes += weight(&batch);
+                part.push(batch);
+            }
+            parts.push((part.len(), decided));
+            // Either fails only when the node stops, which the dropped reply then tells.
+            if let Ok(room) = self.commits.room.clone().acquire_many_owned(bytes as u32).await {
+                let _ = self.commits.submissions.send(Submission { batches: part, room, reply }).await;
+            }
         }
-        let room = self.commits.room.clone().acquire_many_owned(bytes as u32).await.map_err(|_| stopping())?;
-        let (reply, decided) = oneshot::channel();
-        self.commits.submissions.send(Submission { batches, room, reply }).await.map_err(|_| stopping())?;
-        decided.await.map_err(|_| stopping())?
+        async {
+            let mut results = Vec::new();
+            for (count, decided) in parts {
+                match decided.await.unwrap_or_else(|_| Err(stopping())) {
+                    Ok(verdicts) => results.extend(verdicts.into_iter().map(Verdict::result)),
+                    Err(status) => results.extend(std::iter::repeat_n(Err(status), count)),
+                }
+            }
+            results
+        }
     }
 
     pub async fn open_session(&self) -> Result<u64, Status> {

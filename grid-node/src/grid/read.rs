@@ -1,7 +1,6 @@
 //! Reads: learn the version from the sequencer's leader, then ask each shard as of that version.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::future::try_join_all;
 use tallygrid_proto::limits::{KEY_BYTES, READ_KEYS};
@@ -72,7 +71,7 @@ impl Grid {
                 };
                 async move {
                     decode_reply::<ReadResponse>(
-                        self.ask_any_replica(GroupId::Shard(shard as u32), Body::Read(read), Duration::ZERO).await?,
+                        self.ask_any_replica(GroupId::Shard(shard as u32), Body::Read(read)).await?,
                     )
                 }
             });

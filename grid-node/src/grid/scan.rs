@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::Stream;
 use futures::future::try_join_all;
@@ -75,9 +74,8 @@ impl Grid {
     ) -> impl Future<Output = Result<Cursor, Status>> + use<'_> {
         let scan = ShardScan { version: point.version, last_write: point.last_writes[shard], range: Some(range) };
         async move {
-            let page: ShardPage = decode_reply(
-                self.ask_any_replica(GroupId::Shard(shard as u32), Body::Scan(scan), Duration::ZERO).await?,
-            )?;
+            let page: ShardPage =
+                decode_reply(self.ask_any_replica(GroupId::Shard(shard as u32), Body::Scan(scan)).await?)?;
             let ScanResponse { values, counters, .. } = page.rows.unwrap_or_default();
             Ok(Cursor {
                 rows: values.into_iter().map(Row::Value).chain(counters.into_iter().map(Row::Counter)).collect(),

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use memchr::memmem::Finder;
 use tallygrid_proto::v1::{CommittedBatch, Increment, Put, WatchRequest, WatchResponse};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 
 use super::Grid;
@@ -57,7 +57,7 @@ impl Watch {
             let Ok(chunks) =
                 timeout_at(deadline, self.grid.sequencer.when(|sequencer| self.stride(&sequencer.log))).await
             else {
-                self.grid.read_point(0).await?;
+                self.check_replica().await?;
                 break;
             };
             let chunks = chunks?;
@@ -68,6 +68,13 @@ impl Watch {
             tokio::task::consume_budget().await;
         }
         Ok(WatchResponse { batches, through_version: self.through_version })
+    }
+
+    /// Silence is news only from a replica that keeps up. Otherwise the watcher is better off at another node.
+    async fn check_replica(&self) -> Result<(), Status> {
+        let latest = self.grid.read_point(0).await?.version;
+        let caught_up = self.grid.sequencer.when(|sequencer| (sequencer.log.head.version >= latest).then_some(()));
+        timeout(PROGRESS_INTERVAL, caught_up).await.map_err(|_| Status::unavailable("this node is behind"))
     }
 
     /// The next chunks, or `None` if there are none yet.

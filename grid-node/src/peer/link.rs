@@ -1,7 +1,7 @@
 //! The calling end of one stream to a peer.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foldhash::HashMap;
@@ -18,6 +18,8 @@ use crate::wire::{Answer, Call, Calls, answer};
 
 /// Further calls fail at once, as if the peer were down.
 const QUEUED_CALLS: usize = 4096;
+/// Several pings long.
+const SILENCE: Duration = Duration::from_millis(600);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -30,6 +32,7 @@ struct State {
     /// Set while the stream is open.
     outgoing: Option<mpsc::Sender<Call>>,
     last_id: u64,
+    last_answer: Option<Instant>,
     waiting: HashMap<u64, oneshot::Sender<Answer>>,
 }
 
@@ -45,6 +48,11 @@ impl Drop for Waiting {
 impl Link {
     pub fn is_open(&self) -> bool {
         self.state.lock().outgoing.is_some()
+    }
+
+    /// Whether it is open and has answered lately.
+    pub fn is_heard(&self) -> bool {
+        self.state.lock().last_answer.is_some_and(|answered| answered.elapsed() < SILENCE)
     }
 
     pub fn call(self: &Arc<Self>, call: Call) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
@@ -86,7 +94,7 @@ impl Link {
     /// Fails the calls that are waiting.
     fn close(&self) {
         let mut state = self.state.lock();
-        state.outgoing = None;
+        (state.outgoing, state.last_answer) = (None, None);
         state.waiting.clear();
     }
 
@@ -101,6 +109,7 @@ impl Link {
         self.state.lock().outgoing = Some(outgoing);
         while let Some(frame) = frames.message().await? {
             let mut state = self.state.lock();
+            state.last_answer = Some(Instant::now());
             for answer in frame.answers {
                 if let Some(reply) = state.waiting.remove(&answer.id) {
                     let _ = reply.send(answer);

@@ -37,6 +37,13 @@ pub enum Lane {
     Bulk,
 }
 
+impl Call {
+    /// `to` is the id of the replica meant, or 0 for whichever is there.
+    pub fn new(group: GroupId, to: u64, body: Body) -> Self {
+        Self { id: 0, group: group.code(), to, relay_to: 0, body: Some(body) }
+    }
+}
+
 /// Why a call to a replica has no reply.
 #[derive(Debug)]
 pub enum Failure {
@@ -110,16 +117,33 @@ impl Peers {
         self.links[node as usize - 1][Lane::Control as usize].is_open()
     }
 
+    pub fn is_heard(&self, node: u32) -> bool {
+        self.links[node as usize - 1][Lane::Control as usize].is_heard()
+    }
+
+    /// Gives every peer something to answer, for `is_heard`.
+    pub fn ping(&self) {
+        self.links.iter().for_each(|lanes| drop(lanes[Lane::Control as usize].call(Call::default())));
+    }
+
     /// Sends a call at once, and returns the wait for its answer. The caller limits that wait.
-    pub fn call(
+    pub fn call(&self, node: u32, lane: Lane, call: Call) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
+        self.links[node as usize - 1][lane as usize].call(call)
+    }
+
+    /// As `call`, and by way of a third node if the link is silent. Raft keeps a leader that one follower cannot
+    /// reach, so without this, one broken link would keep that follower from the leader for as long as it lasted.
+    pub fn call_by_any_way(
         &self,
         node: u32,
         lane: Lane,
-        group: GroupId,
-        to: u64,
-        body: Body,
+        call: Call,
     ) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
-        self.links[node as usize - 1][lane as usize].call(Call { id: 0, group: group.code(), to, body: Some(body) })
+        let others = || (1..=self.links.len() as u32).filter(|other| self.is_heard(*other)).collect::<Vec<_>>();
+        match (!self.is_heard(node)).then(|| fastrand::choice(others())).flatten() {
+            Some(relay) => self.call(relay, lane, Call { relay_to: node, ..call }),
+            None => self.call(node, lane, call),
+        }
     }
 
     /// Sends a snapshot on a connection of its own, whose keepalive notices a peer that has gone.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
-use tallygrid_proto::v1::Outcome;
+
 use tonic::{Request, Response, Status, Streaming};
 use tracing::Instrument;
 
@@ -76,17 +76,17 @@ impl PeerService for Service {
 async fn answer(grid: Arc<Grid>, peer: u32, call: Call) -> Answer {
     let group = GroupId::from_code(call.group);
     let result = match call.body {
+        Some(body) if call.relay_to != 0 => grid.relay(call.relay_to, group, body).await,
         Some(body) => {
             grid.answer(group, call.to, body).instrument(tracing::debug_span!("call", peer, %group, id = call.id)).await
         }
-        None => Err(Status::unimplemented("this node is too old for that call").into()),
+        // A ping, which any answer serves, or a call from a later release.
+        None => Err(Status::unimplemented("unknown call").into()),
     };
     let body = match result {
         Ok(reply) => answer::Body::Reply(reply),
         Err(Failure::NotLeader(leader)) => answer::Body::NotLeader(leader.unwrap_or(0)),
-        Err(Failure::Failed(status)) => {
-            answer::Body::Failure(Outcome { version: 0, code: status.code().into(), message: status.message().into() })
-        }
+        Err(Failure::Failed(status)) => answer::Body::Failure(Err(status).into()),
     };
     Answer { id: call.id, body: Some(body) }
 }

@@ -4,10 +4,9 @@
 use std::io;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use prost::Message;
 
-use super::Meta;
+use super::{Machine, Meta};
 use crate::disk::{Database, Edits, damaged, decode};
 use crate::layout::GroupId;
 use crate::wire::{CheckpointMeta, Row};
@@ -47,6 +46,19 @@ impl Checkpoint {
             .scan(&[&self.prefix, from].concat(), &self.end(), |key, value| visit(&key[self.prefix.len()..], value))
     }
 
+    /// Fills an empty machine, and returns the place in the log that it then stands for.
+    pub fn restore(&self, machine: &mut dyn Machine) -> io::Result<Meta> {
+        let mut meta = Meta::default();
+        self.scan(&[], |key, value| {
+            match key {
+                [] => meta = decode_meta(value)?,
+                _ => machine.restore(key, value)?,
+            }
+            Ok(true)
+        })?;
+        Ok(meta)
+    }
+
     pub fn changes(&self) -> Changes {
         Changes { edits: Edits::new(), prefix: self.prefix, key: Vec::new() }
     }
@@ -78,13 +90,12 @@ impl Checkpoint {
 impl Snapshot {
     /// Pairs received rows with the meta that is the first of them.
     pub fn received(rows: Vec<Row>) -> io::Result<(Meta, Self)> {
-        let first =
-            rows.first().filter(|row| row.key == Bytes::new()).ok_or_else(|| damaged("a snapshot has no head"))?;
+        let first = rows.first().filter(|row| row.key.is_empty()).ok_or_else(|| damaged("a snapshot has no head"))?;
         Ok((decode_meta(&first.value)?, Self::Received(rows)))
     }
 }
 
-pub(super) fn decode_meta(stored: &[u8]) -> io::Result<Meta> {
+fn decode_meta(stored: &[u8]) -> io::Result<Meta> {
     Ok(decode::<CheckpointMeta>(stored)?.into())
 }
 

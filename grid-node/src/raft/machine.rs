@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use super::{Changes, Meta};
 
 /// The replicated state of one kind of group. It is pure: no clock, randomness, I/O or hash-map order may reach its
 /// state or its replies.
-pub trait Machine: Send + 'static {
+pub trait Machine: Swap + Send {
     /// Applies a committed command and returns the reply. It fails only on a command that it cannot decode, which stops
     /// the node; whatever a user did wrong is a reply.
     fn apply(&mut self, command: Bytes) -> io::Result<Bytes>;
@@ -20,14 +21,25 @@ pub trait Machine: Send + 'static {
     /// The rows of the last `write_changes` are now durable.
     fn changes_saved(&mut self) {}
 
-    /// Forgets everything, before a checkpoint's rows are restored.
-    fn reset(&mut self);
+    /// A machine of the same kind with nothing in it, for a checkpoint's rows.
+    fn emptied(&self) -> Box<dyn Machine>;
 
     /// Takes back one row. Rows come in the order of their keys.
     fn restore(&mut self, key: &[u8], value: &[u8]) -> io::Result<()>;
 
     /// A hash of the replicated state, the same whether it was applied or restored.
     fn digest(&self) -> u64;
+}
+
+/// Trades contents with another value of the same type.
+pub trait Swap: Any {
+    fn swap_with(&mut self, other: &mut dyn Any);
+}
+
+impl<T: Any> Swap for T {
+    fn swap_with(&mut self, other: &mut dyn Any) {
+        std::mem::swap(self, other.downcast_mut().expect("a machine is emptied into its own kind"));
+    }
 }
 
 /// A machine, shared between Raft, which changes it, and those who read it.
@@ -82,9 +94,7 @@ impl Cell<dyn Machine> {
             let _guard = ExitOnPanic;
             change(&mut state)
         };
-        if result.is_err() {
-            state.machine.reset();
-        }
+
         drop(state);
         self.changed.send_replace(());
         result

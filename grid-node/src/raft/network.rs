@@ -23,12 +23,12 @@ use super::{Checkpoint, Snapshot, Types, Vote};
 use crate::disk::blocking;
 use crate::layout::{GroupId, number_of};
 use crate::peer::{Lane, Peers, decode_reply};
-use crate::wire::{self, Row, SnapshotPart, call::Body};
+use crate::wire::{self, Call, Row, SnapshotPart, call::Body};
 
 /// For votes and heartbeats, which are worthless when late.
 const CONTROL_TIMEOUT: Duration = Duration::from_millis(500);
 /// From one answered append to the next. It covers the follower's fsync and the largest entry's journey.
-const APPEND_TIMEOUT: Duration = Duration::from_secs(3);
+const APPEND_TIMEOUT: Duration = Duration::from_secs(5);
 const APPENDS_IN_FLIGHT: usize = 8;
 /// How long the sequencer keeps back a message that only reports a commit, for the next entry to carry it instead.
 const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(2);
@@ -69,7 +69,8 @@ type Sent<T> = BoxFuture<'static, Result<T, RPCError<Types>>>;
 impl Connection {
     /// Sends at once, so that calls keep their order, and returns the wait for the answer.
     fn send<T: prost::Message + Default + 'static>(&self, lane: Lane, body: Body) -> Sent<T> {
-        let answer = self.network.peers.call(number_of(self.target), lane, self.network.group, self.target, body);
+        let answer =
+            self.network.peers.call(number_of(self.target), lane, Call::new(self.network.group, self.target, body));
         async {
             answer.await.map_err(Status::from).and_then(decode_reply).map_err(|status| unreachable(&status).into())
         }
@@ -110,6 +111,9 @@ impl<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin> Appends<S> {
             }
         }
         let first_answer = async {
+            if connection.lane == Lane::Bulk && connection.network.pace.was_abandoned(connection.target) {
+                return Err(unreachable(&Status::unavailable("the follower is too far behind")).into());
+            }
             loop {
                 let has_room = answers.len() < APPENDS_IN_FLIGHT;
                 tokio::select! {

@@ -1,4 +1,5 @@
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
 
@@ -10,6 +11,8 @@ use parking_lot::Mutex;
 pub struct Pace {
     /// Each follower's id and the entries that it has acknowledged: furthest first, and among equals, earliest first.
     ranking: Mutex<Vec<(u64, u64)>>,
+    /// Followers whose appends must break off, since openraft purges nothing that it is still sending.
+    abandoned: Mutex<BTreeSet<u64>>,
 }
 
 impl Pace {
@@ -28,6 +31,15 @@ impl Pace {
             *acknowledged = entries;
             followers.sort_by_key(|(_, acknowledged)| Reverse(*acknowledged));
         }
+    }
+
+    pub fn abandon(&self, follower: u64) {
+        self.abandoned.lock().insert(follower);
+    }
+
+    /// True once after each call of `abandon`.
+    pub fn was_abandoned(&self, follower: u64) -> bool {
+        self.abandoned.lock().remove(&follower)
     }
 
     pub fn is_needed(&self, follower: u64) -> bool {

@@ -10,7 +10,6 @@ use openraft::type_config::alias::{SnapshotOf, StoredMembershipOf};
 use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::checkpoint::decode_meta;
 use super::{Cell, Changes, Checkpoint, Command, Entry, LogId, Machine, Meta, Snapshot, Types, weight};
 use crate::disk::blocking;
 use crate::layout::GroupId;
@@ -31,33 +30,31 @@ impl StateMachine {
         blocking(move || this.restore().map(|()| this)).await
     }
 
+    /// Reading a large checkpoint takes seconds, so it happens beside the machine, and nobody waits on its lock.
     fn restore(&self) -> io::Result<()> {
+        let mut other = self.cell.state.lock().machine.emptied();
+        let meta = self.checkpoint.restore(&mut *other)?;
         self.cell.change(|state| {
-            state.machine.reset();
-            state.unsaved_bytes = 0;
-            self.checkpoint.scan(&[], |key, value| {
-                match key {
-                    [] => state.meta = decode_meta(value)?,
-                    _ => state.machine.restore(key, value)?,
-                }
-                Ok(true)
-            })
+            state.machine.swap_with(&mut *other);
+            (state.meta, state.unsaved_bytes) = (meta, 0);
+            Ok(())
         })
     }
 
     fn apply_entry(&self, entry: Entry) -> io::Result<Bytes> {
         let _span = tracing::debug_span!("apply", group = %self.group, index = entry.log_id.index).entered();
         self.cell.change(|state| {
-            state.meta.last_log_id = Some(entry.log_id);
             state.unsaved_bytes += weight(&entry) as u64;
-            match entry.payload {
-                EntryPayload::Normal(Command(command)) => return state.machine.apply(command),
+            let reply = match entry.payload {
+                EntryPayload::Normal(Command(command)) => state.machine.apply(command)?,
                 EntryPayload::Membership(members) => {
-                    state.meta.last_membership = StoredMembership::new(Some(entry.log_id), members)
+                    state.meta.last_membership = StoredMembership::new(Some(entry.log_id), members);
+                    Bytes::new()
                 }
-                EntryPayload::Blank => {}
-            }
-            Ok(Bytes::new())
+                EntryPayload::Blank => Bytes::new(),
+            };
+            state.meta.last_log_id = Some(entry.log_id);
+            Ok(reply)
         })
     }
 }

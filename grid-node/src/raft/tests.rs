@@ -1,4 +1,4 @@
-use std::io;
+use std::any::Any;
 
 use bytes::Bytes;
 use openraft::StorageError;
@@ -34,7 +34,7 @@ async fn the_stores_pass_openrafts_own_suite() {
 
 /// Saves a machine's changes time after time, and restores others from them.
 pub struct Saver {
-    checkpoint: Checkpoint,
+    pub checkpoint: Checkpoint,
     _folder: TempDir,
 }
 
@@ -45,16 +45,16 @@ impl Saver {
         Self { checkpoint: Checkpoint::new(GroupId::Sequencer, database.into()), _folder: folder }
     }
 
-    /// Checkpoints `machine`, and restores `copy` from all that has been saved.
-    pub fn save_and_restore(&self, machine: &mut impl Machine, copy: &mut impl Machine) {
+    /// Checkpoints `machine`, and restores a copy from all that has been saved.
+    pub fn save_and_restore<M: Machine>(&self, machine: &mut M) -> M {
         let mut changes = self.checkpoint.changes();
         machine.write_changes(&mut changes);
         self.checkpoint.save(changes, &super::Meta::default()).unwrap();
         machine.changes_saved();
-        copy.reset();
-        let restore = |key: &[u8], value: &[u8]| -> io::Result<bool> { copy.restore(key, value).map(|()| true) };
-        self.checkpoint.scan(&[0], restore).unwrap();
+        let mut copy = machine.emptied();
+        self.checkpoint.restore(&mut *copy).unwrap();
         assert_eq!(copy.digest(), machine.digest());
+        *(copy as Box<dyn Any>).downcast().unwrap()
     }
 }
 

@@ -15,8 +15,11 @@ use crate::peer::Peers;
 
 /// A group that writes little is checkpointed after this long, which frees its log and its trimmed records.
 const CHECKPOINT_AGE: Duration = Duration::from_secs(30);
-/// How many checkpoints' worth of log a leader keeps for a follower that is behind. Past that, it sends a snapshot.
-const CHECKPOINTS_KEPT_FOR_FOLLOWERS: usize = 4;
+/// How many checkpoints' worth of log a leader keeps for a follower that is away. Past that, it sends a snapshot.
+const CHECKPOINTS_KEPT_FOR_ABSENT: usize = 4;
+/// How much log it keeps for one that answers. Installing a large snapshot takes a while, and is of no use if the
+/// entries after it are gone by then.
+const BYTES_KEPT_FOR_PRESENT: u64 = 4 << 30;
 
 /// Looks after the groups until one of them fails.
 pub async fn keep_up(groups: impl Iterator<Item = &Group>, peers: &Peers, checkpoint_bytes: u64) -> anyhow::Result<()> {
@@ -25,6 +28,7 @@ pub async fn keep_up(groups: impl Iterator<Item = &Group>, peers: &Peers, checkp
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
+        peers.ping();
         for replica in &mut replicas {
             replica.tick(peers).await.with_context(|| format!("{} has failed", replica.group.id))?;
         }
@@ -81,10 +85,18 @@ impl<'a> Upkeep<'a> {
         if checkpointed > self.unpurged.back().copied().unwrap_or(metrics.purged.next_index()) {
             self.unpurged.push_back(checkpointed);
         }
-        let slowest = metrics.replication.iter().flatten().map(|(_, matched)| matched.next_index()).min();
-        let is_overdue = self.unpurged.len() > CHECKPOINTS_KEPT_FOR_FOLLOWERS;
-        if let Some(end) = self.unpurged.pop_front_if(|end| is_overdue || slowest.is_none_or(|slowest| slowest >= *end))
-        {
+        let Some(&end) = self.unpurged.front() else { return Ok(()) };
+        let is_waited_for = |follower: &u64| match peers.is_heard(number_of(*follower)) {
+            true => (self.unpurged.len() as u64).saturating_mul(self.checkpoint_bytes) <= BYTES_KEPT_FOR_PRESENT,
+            false => self.unpurged.len() <= CHECKPOINTS_KEPT_FOR_ABSENT,
+        };
+        let replication = metrics.replication.iter().flatten();
+        let behind = replication.filter(|(_, matched)| matched.next_index() < end).map(|(follower, _)| *follower);
+        if !behind.clone().any(|follower| is_waited_for(&follower)) {
+            behind
+                .filter(|follower| peers.is_heard(number_of(*follower)))
+                .for_each(|follower| group.pace.abandon(follower));
+            self.unpurged.pop_front();
             trigger.purge_log(end - 1).await?;
         }
         Ok(())

@@ -100,8 +100,8 @@ impl Machine for Sequencer {
         self.sessions.write_changes(changes);
     }
 
-    fn reset(&mut self) {
-        *self = Self::new(self.log.shards(), self.log.limits);
+    fn emptied(&self) -> Box<dyn Machine> {
+        Box::new(Self::new(self.log.shards(), self.log.limits))
     }
 
     fn restore(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {

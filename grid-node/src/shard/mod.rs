@@ -183,8 +183,8 @@ impl Machine for Shard {
         self.values.write_changes(VALUE_ROW, changes);
     }
 
-    fn reset(&mut self) {
-        *self = Self::default();
+    fn emptied(&self) -> Box<dyn Machine> {
+        Box::<Self>::default()
     }
 
     fn restore(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {

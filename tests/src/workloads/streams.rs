@@ -25,13 +25,17 @@ pub async fn run(load: &Load) -> Result<()> {
     try_join_all(consumers.iter_mut().map(Consumer::read_all_kept)).await.map(drop)
 }
 
-async fn produce(load: &Load, index: u32, partition: u32) -> Result<()> {
-    let mut actor = Actor::new(load, Workload::Streams, index);
-    let mut caller = Caller::new(load, actor.random.fork());
+async fn open_producer(caller: &mut Caller<'_>, partition: u32) -> Result<u64> {
     let open = |channel| async move {
         StreamServiceClient::new(channel).open_producer(OpenProducerRequest { partition }).await
     };
-    let producer = caller.resolve(open).await?.producer;
+    Ok(caller.resolve(open).await?.producer)
+}
+
+async fn produce(load: &Load, index: u32, partition: u32) -> Result<()> {
+    let mut actor = Actor::new(load, Workload::Streams, index);
+    let mut caller = Caller::new(load, actor.random.fork());
+    let producer = open_producer(&mut caller, partition).await?;
     for sequence in 1.. {
         let Some(_step) = actor.next_step().await else { break };
         let numbers: Vec<i64> = (0..actor.random.u8(1..4)).map(|_| actor.unique_number()).collect();
@@ -74,7 +78,9 @@ impl<'a> Consumer<'a> {
             if position > self.held + KEPT_RECORDS {
                 self.held = position - KEPT_RECORDS / 2;
                 let (partition, offset) = (self.partition, self.held);
-                let request = HoldRequest { stream: STREAM.into(), partition, consumer: "checker".into(), offset };
+                let producer = open_producer(&mut self.caller, partition).await?;
+                let (stream, consumer) = (STREAM.into(), "checker".into());
+                let request = HoldRequest { stream, partition, consumer, offset, producer, sequence: 1 };
                 self.caller
                     .resolve(|channel| async { StreamServiceClient::new(channel).hold(request.clone()).await })
                     .await?;
