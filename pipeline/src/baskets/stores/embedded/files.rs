@@ -81,7 +81,7 @@ impl Files {
         let number = self.next_number.fetch_add(1, Relaxed);
         let mut writer = SegmentWriter::create(&self.block_options, &self.staged_path(number), number)?;
         fill(&mut writer)?;
-        Ok(Segment { number, basket: basket.into(), bytes: writer.finish()? })
+        Ok(Segment { number, basket: basket.into(), bytes: writer.finish()?, origin: number })
     }
 
     /// Atomically and durably adds staged segments, stops counting others, and replaces the ledger.

@@ -50,11 +50,13 @@ struct Tree {
     buffer: Buffer,
     /// The buffer that is being written out.
     frozen: Arc<Buffer>,
+    /// Oldest first, so that readings that came in order need no sorting.
     segments: Vec<Segment>,
 }
 
 pub async fn open(folder: PathBuf) -> Result<(Arc<dyn Store>, Option<BasketLedger>)> {
-    let (files, segments) = spawn_blocking(|| Files::open(folder)).await??;
+    let (files, mut segments) = spawn_blocking(|| Files::open(folder)).await??;
+    segments.sort_by_key(|segment| segment.origin);
     let ledger = files.ledger()?;
     let mut baskets: BTreeMap<String, Arc<RwLock<Tree>>> = BTreeMap::new();
     for basket in ledger.iter().flat_map(|ledger| ledger.baskets.keys()) {
@@ -196,11 +198,13 @@ impl Trees {
             }
             Ok(())
         })?;
+        let new = Segment { origin: old[0].origin, ..new };
         self.files.commit(std::slice::from_ref(&new), &old, None)?;
         {
             let segments = &mut tree.write().segments;
             segments.retain(|segment| !old.contains(segment));
             segments.push(new);
+            segments.sort_by_key(|segment| segment.origin);
         }
         self.files.delete(&old)?;
         Ok(true)
@@ -290,6 +294,7 @@ fn due_for_merging(mut segments: Vec<Segment>, idle: bool) -> Option<Vec<Segment
         below += segment.bytes;
     }
     segments.truncate(count);
+    segments.sort_by_key(|segment| segment.origin);
     (count >= width).then_some(segments)
 }
 

@@ -21,6 +21,9 @@ pub struct Segment {
     pub basket: String,
     #[prost(uint64, tag = "3")]
     pub bytes: u64,
+    /// The number of the first segment that held any of its rows.
+    #[prost(uint64, tag = "4")]
+    pub origin: u64,
 }
 
 /// Below every key of a segment, and above every key of those before it.
