@@ -2,6 +2,7 @@
 pub mod baskets;
 pub mod files;
 pub mod metering;
+mod name_table;
 pub mod runtime;
 pub mod store;
 pub mod tweets;

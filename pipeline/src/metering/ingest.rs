@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashMapExt};
 use futures::future::try_join_all;
 use tallygrid_client::{Client, Error, Partition};
 use tallygrid_proto::v1::{IngestRequest, IngestResponse, Reading, ReadingColumns, ReadingKind, RefusedRow};
@@ -11,7 +10,8 @@ use tokio::sync::OnceCell;
 use tonic::Status;
 
 use super::calendar::{Calendar, DAY, EARLIEST, HOUR};
-use super::record::{RecordWriter, STREAM};
+use super::packer::Packers;
+use super::record::STREAM;
 use super::row::{Row, RowKind};
 use super::rules::SILENCE_SECONDS;
 use super::{decimal, names};
@@ -19,11 +19,8 @@ use super::{decimal, names};
 pub const STAGE: &str = "ingest";
 
 const CALL_READINGS: usize = 1_000_000;
-/// A record closes at either of these, which bounds the work that one of them brings to a later stage.
-const RECORD_ROWS: usize = 16_384;
-const RECORD_NAME_BYTES: usize = 1 << 20;
-/// Records in one append, which stays within the grid's limit.
-const APPEND_RECORDS: usize = 4;
+/// With one more record, an append stays within the grid's limit.
+const APPEND_BYTES: usize = 4 << 20;
 
 /// The partitions of the stream `readings`.
 pub struct Stream {
@@ -53,8 +50,12 @@ impl Stream {
     /// Appends each partition's records in order.
     pub async fn append(&self, records: Vec<Vec<Bytes>>) -> Result<(), Error> {
         let appends = self.partitions().await?.iter().zip(records).map(|(partition, records)| async move {
-            for records in records.chunks(APPEND_RECORDS) {
-                partition.append(records.to_vec()).await?;
+            let mut records = records.into_iter().peekable();
+            while records.peek().is_some() {
+                let mut bytes = 0;
+                let next = || records.next_if(|_| bytes < APPEND_BYTES).inspect(|record| bytes += record.len());
+                let taken = std::iter::from_fn(next).collect();
+                partition.append(taken).await?;
             }
             Ok(())
         });
@@ -149,8 +150,7 @@ impl Packed {
             return Err(uneven());
         }
 
-        let partitions = self.records.len();
-        let mut packers: Vec<Packer> = (0..partitions).map(|_| Packer::new(times.len() / partitions, load)).collect();
+        let mut packers = Packers::new(self.records.len(), load, quantity);
         let (mut line_ends, mut start) = (memchr::memchr_iter(b'\n', meters.as_bytes()), 0);
         let stored_before = self.response.stored;
         for (at, (&time, &value)) in times.iter().zip(millionths).enumerate() {
@@ -160,8 +160,7 @@ impl Packed {
                 .and_then(|()| row(kind, time, value, seconds.get(at).copied().unwrap_or(0), now))
             {
                 Ok(row) => {
-                    let partition = names::partition_of_hash(names::hash_meter(meter), partitions as u32) as usize;
-                    packers[partition].push(meter, quantity, row, &mut self.records[partition]);
+                    packers.push(meter, row);
                     self.response.stored += 1;
                 }
                 Err(cause) => self.response.refused.push(RefusedRow { index: index(at), cause }),
@@ -170,7 +169,7 @@ impl Packed {
         if start != meters.len() {
             return Err(uneven());
         }
-        packers.iter_mut().zip(&mut self.records).for_each(|(packer, records)| packer.close(quantity, records));
+        self.records.iter_mut().zip(packers.finish()).for_each(|(records, more)| records.extend(more));
         if self.response.stored > stored_before {
             self.quantities.push(quantity.clone());
         }
@@ -202,66 +201,5 @@ pub fn check_time(time: i64, now: i64) -> Result<(), String> {
         ..EARLIEST => Err("the time is before 1900".into()),
         _ if time > now + DAY => Err("the time is over a day in the future".into()),
         _ => Ok(()),
-    }
-}
-
-/// Groups one partition's rows of one quantity by meter.
-pub struct Packer<'a> {
-    load: u32,
-    numbers: HashMap<&'a str, u32>,
-    /// Each meter, and how many rows it has.
-    meters: Vec<(&'a str, u32)>,
-    rows: Vec<(u32, Row)>,
-    name_bytes: usize,
-}
-
-impl<'a> Packer<'a> {
-    pub fn new(expected_rows: usize, load: u32) -> Self {
-        let room = (expected_rows + expected_rows / 8).min(RECORD_ROWS);
-        let (numbers, meters, rows) =
-            (HashMap::with_capacity(room), Vec::with_capacity(room), Vec::with_capacity(room));
-        Self { load, numbers, meters, rows, name_bytes: 0 }
-    }
-
-    #[inline]
-    pub fn push(&mut self, meter: &'a str, quantity: &str, row: Row, records: &mut Vec<Bytes>) {
-        let number = *self.numbers.entry(meter).or_insert_with(|| {
-            self.name_bytes += meter.len() + quantity.len();
-            self.meters.push((meter, 0));
-            self.meters.len() as u32 - 1
-        });
-        self.meters[number as usize].1 += 1;
-        self.rows.push((number, row));
-        if self.rows.len() >= RECORD_ROWS || self.name_bytes >= RECORD_NAME_BYTES {
-            self.close(quantity, records);
-        }
-    }
-
-    /// Makes a record of the rows so far, if there are any.
-    pub fn close(&mut self, quantity: &str, records: &mut Vec<Bytes>) {
-        if self.rows.is_empty() {
-            return;
-        }
-        // A counting sort, which keeps each meter's rows in their order. Each count becomes where its rows end.
-        let mut start = 0;
-        for (_, count) in &mut self.meters {
-            start += std::mem::replace(count, start);
-        }
-        let mut grouped = vec![Row::default(); self.rows.len()];
-        for (number, row) in self.rows.drain(..) {
-            let next = &mut self.meters[number as usize].1;
-            grouped[*next as usize] = row;
-            *next += 1;
-        }
-
-        let (mut writer, mut start) = (RecordWriter::default(), 0);
-        for (meter, end) in self.meters.drain(..) {
-            let rows = &mut grouped[std::mem::replace(&mut start, end as usize)..end as usize];
-            rows.sort_by_key(|row| row.time);
-            writer.push(&names::series(meter, quantity), rows);
-        }
-        records.push(writer.finish(self.load));
-        self.numbers.clear();
-        self.name_bytes = 0;
     }
 }

@@ -24,6 +24,7 @@ mod ingest;
 mod ledger;
 mod loads;
 pub mod names;
+mod packer;
 mod queries;
 pub mod record;
 pub mod row;

@@ -33,6 +33,14 @@ pub struct RecordWriter {
 }
 
 impl RecordWriter {
+    pub fn with_capacity(name_bytes: usize, rows: usize) -> Self {
+        Self {
+            names: String::with_capacity(name_bytes),
+            rows: Vec::with_capacity(2 * TYPICAL_ROW_BYTES * rows),
+            time: 0,
+        }
+    }
+
     /// Adds a series that the record does not hold yet. Its rows are in order of time; their offset and load are ignored.
     pub fn push(&mut self, series: &str, rows: &[Row]) {
         self.names.push_str(series);

@@ -4,10 +4,9 @@
 //! rows are then only counted, until it is derived again from its history and the difference is booked. So any number of
 //! late, repeated or doubtful rows cost one derivation.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
 use tallygrid_proto::v1::{AwaitChangesResponse, EnrichResponse};
 
@@ -17,6 +16,7 @@ use crate::metering::names;
 use crate::metering::record::Record;
 use crate::metering::row::Row;
 use crate::metering::rules::{Step, Tail};
+use crate::name_table::NameTable;
 
 /// A slice closes at either of these.
 const SLICE_SERIES: usize = 4096;
@@ -51,15 +51,25 @@ pub type Strangers<'a> = Vec<(&'a str, &'a [Row])>;
 pub struct Books {
     /// Where every current series is booked to.
     pub mark: Mark,
+    pub series: NameTable<Series>,
+    pub desk: Desk,
+}
+
+/// All that the work on one series touches besides that series.
+#[derive(Default)]
+pub struct Desk {
     pub ledger: Ledger,
-    series: HashMap<Arc<str>, Series>,
-    /// The longest waiting first.
-    pending: BTreeSet<(Mark, Arc<str>)>,
-    /// The rows that have come for the series of a slice since it was cut.
-    arrivals: HashMap<Arc<str>, Vec<Row>>,
-    arrived_rows: usize,
     /// The series whose state has changed in a way that reading the stream again would not repeat.
-    unsaved: HashSet<Arc<str>>,
+    pub unsaved: HashSet<u32>,
+    /// The place of each pending series, by the change that it is booked under and its name.
+    pending: BTreeMap<(u32, String), u32>,
+    /// How many of them are booked to each mark.
+    pending_marks: BTreeMap<Mark, usize>,
+    /// Slices sweep over the names in order, which is how baskets are cheapest to read. The next starts here.
+    sweep: String,
+    /// The rows that have come for the series of a slice since it was cut.
+    arrivals: HashMap<u32, Vec<Row>>,
+    arrived_rows: usize,
     steps: Vec<Step>,
 }
 
@@ -70,49 +80,51 @@ impl Series {
 }
 
 impl Books {
-    pub fn restore(mark: Mark, series: HashMap<Arc<str>, Series>) -> Self {
-        let pending = series.iter().filter_map(|(name, series)| match series.state {
-            State::Pending(mark) => Some((mark, name.clone())),
-            State::Current(_) => None,
-        });
-        Self { mark, pending: pending.collect(), series, ..Self::default() }
+    pub fn restore(mark: Mark, mut series: NameTable<Series>) -> Self {
+        let mut desk = Desk::default();
+        for place in series.places() {
+            if let State::Pending(booked) = series[place].state {
+                desk.suspend(&mut series, place, booked);
+            }
+        }
+        desk.unsaved.clear();
+        Self { mark, series, desk }
     }
 
     /// Every series is booked at least this far.
     pub fn booked(&self) -> Mark {
-        self.pending.first().map_or(self.mark, |(mark, _)| *mark)
+        self.desk.pending_marks.keys().next().copied().unwrap_or(self.mark)
     }
 
     pub fn pending(&self) -> usize {
-        self.pending.len()
+        self.desk.pending.len()
     }
 
     pub fn arrived_rows(&self) -> usize {
-        self.arrived_rows
-    }
-
-    pub fn series(&self) -> &HashMap<Arc<str>, Series> {
-        &self.series
-    }
-
-    pub fn take_unsaved(&mut self) -> HashSet<Arc<str>> {
-        std::mem::take(&mut self.unsaved)
+        self.desk.arrived_rows
     }
 
     /// Takes the next record. Its strangers must be [admitted](Self::admit) before anything else is done.
     pub fn take<'a>(&mut self, record: &'a Record) -> Strangers<'a> {
         self.mark.offset += 1;
-        record.series().filter(|(name, rows)| !self.add(name, rows)).collect()
+        let mut strangers = Vec::new();
+        let touch = |series: &Series| series.rows as u8 ^ u8::from(matches!(series.state, State::Pending(_)));
+        self.series.look_up(record.series(), touch, |series, name, rows, place| {
+            if !place.is_some_and(|place| self.desk.add(series, place, rows, self.mark.change)) {
+                strangers.push((name, rows));
+            }
+        });
+        strangers
     }
 
     pub fn admit(&mut self, strangers: Strangers, enriched: &EnrichResponse) -> Result<()> {
-        for ((name, rows), route) in strangers.into_iter().zip(self.ledger.routes(enriched)?) {
-            let series = self.series.entry(name.into()).or_insert(Series::new(State::Current(Tail::Empty), 0));
-            series.route = Some(route);
-            if series.rows == 0 {
-                self.unsaved.insert(self.name(name));
+        for ((name, rows), route) in strangers.into_iter().zip(self.desk.ledger.routes(enriched)?) {
+            let place = self.series.find_or_add(name, || Series::new(State::Current(Tail::Empty), 0));
+            self.series[place].route = Some(route);
+            if self.series[place].rows == 0 {
+                self.desk.unsaved.insert(place);
             }
-            self.add(name, rows);
+            self.desk.add(&mut self.series, place, rows, self.mark.change);
         }
         Ok(())
     }
@@ -120,24 +132,30 @@ impl Books {
     /// Moves on to a later dictionary. No slice may be out.
     pub fn change(&mut self, changes: &AwaitChangesResponse) {
         let meters: HashSet<&str> = changes.meters.iter().map(String::as_str).collect();
-        let affected = |name: &&Arc<str>| changes.all_meters || meters.contains(names::split_series(name).0);
-        for name in self.series.keys().filter(affected).cloned().collect::<Vec<_>>() {
-            if matches!(self.series[&name].state, State::Current(_)) {
-                self.suspend(&name, self.mark);
+        for place in self.series.places() {
+            let is_affected = changes.all_meters || meters.contains(names::split_series(self.series.name(place)).0);
+            if is_affected && matches!(self.series[place].state, State::Current(_)) {
+                self.desk.suspend(&mut self.series, place, self.mark);
             }
         }
         self.mark.change = changes.change;
     }
 
-    /// The series that have been pending longest. Only one slice may be out at a time.
+    /// The next pending series to derive again. Only one slice may be out at a time.
     pub fn cut_slice(&mut self) -> Slice {
-        let mut slice = Slice { old_change: self.booked().change, mark: self.mark, series: Vec::new(), rows: 0 };
-        for (mark, name) in self.pending.iter().take_while(|(mark, _)| mark.change == slice.old_change) {
-            slice.series.push((name.clone(), mark.offset));
-            slice.rows += u64::from(self.series[name].rows);
-            self.arrivals.insert(name.clone(), Vec::new());
+        let old_change = self.booked().change;
+        let mut slice = Slice { old_change, mark: self.mark, series: Vec::new(), rows: 0 };
+        let (first, from, end) =
+            ((old_change, String::new()), (old_change, self.desk.sweep.clone()), (old_change + 1, String::new()));
+        for ((_, name), &place) in self.desk.pending.range(&from..&end).chain(self.desk.pending.range(&first..&from)) {
             if slice.series.len() >= SLICE_SERIES || slice.rows >= SLICE_ROWS {
+                self.desk.sweep = name.clone();
                 break;
+            }
+            if let Series { state: State::Pending(booked), rows, .. } = self.series[place] {
+                slice.series.push((name.clone(), booked.offset));
+                slice.rows += u64::from(rows);
+                self.desk.arrivals.insert(place, Vec::new());
             }
         }
         slice
@@ -145,33 +163,37 @@ impl Books {
 
     /// Leaves the series of the slice that is out pending.
     pub fn abandon_slice(&mut self) {
-        self.arrivals.clear();
-        self.arrived_rows = 0;
+        self.desk.arrivals.clear();
+        self.desk.arrived_rows = 0;
     }
 
     /// Books what the slice that is out turned out to need, and then the rows that came meanwhile.
     pub fn finish_slice(&mut self, slice: Slice, rederived: Rederived) -> Result<()> {
-        let routes = self.ledger.routes(&rederived.old)?.into_iter().zip(self.ledger.routes(&rederived.new)?);
+        let desk = &mut self.desk;
+        let routes = desk.ledger.routes(&rederived.old)?.into_iter().zip(desk.ledger.routes(&rederived.new)?);
         for (((name, offset), difference), (old, new)) in slice.series.into_iter().zip(rederived.series).zip(routes) {
-            self.ledger.unbook(old, &difference.removed);
-            self.ledger.book(new, &difference.added);
-            self.pending.remove(&(Mark { change: slice.old_change, offset }, name.clone()));
-            let series = Series { state: State::Current(difference.tail), rows: difference.rows, route: Some(new) };
-            self.series.insert(name.clone(), series);
-            for rows in self.arrivals.remove(&name).unwrap_or_default().chunk_by(|a, b| a.offset == b.offset) {
-                self.add(&name, rows);
+            let place = desk.pending.remove(&(slice.old_change, name)).context("a series of a slice is not pending")?;
+            desk.pending_marks.entry(Mark { change: slice.old_change, offset }).and_modify(|count| *count -= 1);
+            desk.ledger.unbook(old, &difference.removed);
+            desk.ledger.book(new, &difference.added);
+            self.series[place] =
+                Series { state: State::Current(difference.tail), rows: difference.rows, route: Some(new) };
+            desk.unsaved.insert(place);
+            for rows in desk.arrivals.remove(&place).unwrap_or_default().chunk_by(|a, b| a.offset == b.offset) {
+                desk.add(&mut self.series, place, rows, self.mark.change);
             }
-            self.unsaved.insert(name);
         }
-        self.arrived_rows = 0;
+        desk.pending_marks.retain(|_, count| *count > 0);
+        desk.arrived_rows = 0;
         Ok(())
     }
+}
 
+impl Desk {
     /// Takes all of a series' rows in one record, or returns false if it is a stranger.
     #[inline]
-    fn add(&mut self, name: &str, rows: &[Row]) -> bool {
-        let Some(series) = self.series.get_mut(name) else { return false };
-        let mut declined = false;
+    fn add(&mut self, table: &mut NameTable<Series>, place: u32, rows: &[Row], change: u32) -> bool {
+        let series = &mut table[place];
         match (&mut series.state, series.route) {
             (State::Current(_), None) => return false,
             (State::Current(tail), Some(route)) => {
@@ -181,33 +203,25 @@ impl Books {
                         *tail = extended;
                         self.ledger.book(route, &self.steps);
                     }
-                    None => declined = true,
+                    None => self.suspend(table, place, Mark { change, offset: rows[0].offset }),
                 }
             }
             (State::Pending(_), _) => {
-                if let Some(arrivals) = self.arrivals.get_mut(name) {
+                if let Some(arrivals) = self.arrivals.get_mut(&place) {
                     arrivals.extend_from_slice(rows);
                     self.arrived_rows += rows.len();
                 }
             }
         }
-        series.rows = series.rows.saturating_add(rows.len() as u32);
-        if declined {
-            self.suspend(name, Mark { offset: rows[0].offset, ..self.mark });
-        }
+        table[place].rows = table[place].rows.saturating_add(rows.len() as u32);
         true
     }
 
     #[cold]
-    fn suspend(&mut self, name: &str, booked: Mark) {
-        let name = self.name(name);
-        self.series.entry(name.clone()).and_modify(|series| series.state = State::Pending(booked));
-        self.pending.insert((booked, name.clone()));
-        self.unsaved.insert(name);
-    }
-
-    /// The shared copy of a series' name.
-    fn name(&self, name: &str) -> Arc<str> {
-        self.series.get_key_value(name).map_or_else(|| name.into(), |(shared, _)| shared.clone())
+    fn suspend(&mut self, table: &mut NameTable<Series>, place: u32, booked: Mark) {
+        table[place].state = State::Pending(booked);
+        self.pending.insert((booked.change, table.name(place).into()), place);
+        *self.pending_marks.entry(booked).or_default() += 1;
+        self.unsaved.insert(place);
     }
 }

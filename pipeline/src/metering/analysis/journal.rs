@@ -91,8 +91,8 @@ impl Journal {
 
     /// Commits all that the books have done since the last call, and returns how many increments that took.
     pub async fn commit(&mut self, books: &mut Books) -> Result<usize> {
-        let is_snapshot = self.needs_snapshot(books.series().len());
-        let (parts, pages) = block_in_place(|| (books.ledger.drain(), pages::save(books, is_snapshot)));
+        let is_snapshot = self.needs_snapshot(books.series.places().len());
+        let (parts, pages) = block_in_place(|| (books.desk.ledger.drain(), pages::save(books, is_snapshot)));
         let count = parts.iter().map(|part| part.deltas.len()).sum();
         let booked = books.booked();
         let mut next = AnalysisProgress {

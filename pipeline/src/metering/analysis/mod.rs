@@ -157,7 +157,7 @@ impl Owner {
             }
             self.journal.note_record(bytes.len());
             rows += record.rows();
-            if self.books.ledger.cells() >= LEDGER_CELLS {
+            if self.books.desk.ledger.cells() >= LEDGER_CELLS {
                 self.commit().await?;
             }
         }
@@ -184,7 +184,7 @@ impl Owner {
 
     /// A timer is only as fine as a millisecond, which a commit that is already due need not wait for.
     async fn commit_if_due(&mut self) -> Result<()> {
-        let is_due = self.pace.next_commit <= Instant::now() || self.books.ledger.cells() >= LEDGER_CELLS;
+        let is_due = self.pace.next_commit <= Instant::now() || self.books.desk.ledger.cells() >= LEDGER_CELLS;
         if self.pace.uncommitted && is_due { self.commit().await } else { Ok(()) }
     }
 

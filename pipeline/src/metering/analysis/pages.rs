@@ -4,15 +4,13 @@
 //! not saved: reading the stream again from the last snapshot repeats that. Any other change is saved with the batch that
 //! makes it.
 
-use std::sync::Arc;
-
-use foldhash::HashMap;
 use tallygrid_proto::v1::series_state::State as Stored;
 use tallygrid_proto::v1::{BookedMark, RegisterTail, SeriesState, SeriesStates};
 
 use super::books::{Books, Mark, Series, State};
 use crate::metering::record::Record;
 use crate::metering::rules::{Point, Tail};
+use crate::name_table::NameTable;
 
 /// A page closes at this size, well within the grid's limit for a value.
 const PAGE_BYTES: usize = 512 << 10;
@@ -21,22 +19,18 @@ const STATE_BYTES: usize = 50;
 
 /// Pages of what has changed since the last call, or of everything.
 pub fn save(books: &mut Books, everything: bool) -> Vec<SeriesStates> {
-    let unsaved = books.take_unsaved();
-    let offset = books.mark.offset;
-    if everything {
-        paginate(offset, books.series().iter())
-    } else {
-        paginate(offset, unsaved.iter().map(|name| (name, &books.series()[name])))
-    }
+    let unsaved = std::mem::take(&mut books.desk.unsaved);
+    if everything { paginate(books, books.series.places()) } else { paginate(books, unsaved.into_iter()) }
 }
 
-fn paginate<'a>(offset: u64, series: impl Iterator<Item = (&'a Arc<str>, &'a Series)>) -> Vec<SeriesStates> {
+fn paginate(books: &Books, places: impl Iterator<Item = u32>) -> Vec<SeriesStates> {
     let (mut pages, mut states, mut bytes) = (Vec::new(), Vec::new(), 0);
-    let mut series = series.peekable();
-    while let Some((name, Series { state, rows, .. })) = series.next() {
-        states.push(SeriesState { series: name.to_string(), rows: (*rows).into(), state: store(*state) });
+    let (mut places, offset) = (places.peekable(), books.mark.offset);
+    while let Some(place) = places.next() {
+        let (name, Series { state, rows, .. }) = (books.series.name(place), &books.series[place]);
+        states.push(SeriesState { series: name.into(), rows: (*rows).into(), state: store(*state) });
         bytes += name.len() + STATE_BYTES;
-        if bytes >= PAGE_BYTES || series.peek().is_none() {
+        if bytes >= PAGE_BYTES || places.peek().is_none() {
             pages.push(SeriesStates { offset, states: std::mem::take(&mut states) });
             bytes = 0;
         }
@@ -47,20 +41,26 @@ fn paginate<'a>(offset: u64, series: impl Iterator<Item = (&'a Arc<str>, &'a Ser
 /// Books being put together again: first every page in order, then every record since the snapshot.
 #[derive(Default)]
 pub struct Recovery {
-    /// Each series, and the offset that its page was saved at.
-    series: HashMap<Arc<str>, (Series, u64)>,
+    series: NameTable<Series>,
+    /// For each series, the offset that its page was saved at.
+    saved: Vec<u64>,
 }
 
 impl Recovery {
     pub fn add_page(&mut self, page: SeriesStates) {
         for SeriesState { series, rows, state } in page.states {
-            self.series.insert(series.into(), (Series::new(load(state), rows as u32), page.offset));
+            let saved = || Series::new(load(state), rows as u32);
+            let place = self.series.find_or_add(&series, saved);
+            self.series[place] = saved();
+            self.saved.resize(self.series.places().len(), 0);
+            self.saved[place as usize] = page.offset;
         }
     }
 
     pub fn add_record(&mut self, record: &Record) {
         for (name, rows) in record.series() {
-            if let Some((series, _)) = self.series.get_mut(name).filter(|(_, saved)| *saved <= rows[0].offset) {
+            if let Some(place) = self.series.find(name).filter(|place| self.saved[*place as usize] <= rows[0].offset) {
+                let series = &mut self.series[place];
                 series.rows = series.rows.saturating_add(rows.len() as u32);
                 if let State::Current(tail) = &mut series.state {
                     *tail = rows.iter().fold(*tail, Tail::after);
@@ -70,7 +70,7 @@ impl Recovery {
     }
 
     pub fn finish(self, mark: Mark) -> Books {
-        Books::restore(mark, self.series.into_iter().map(|(name, (series, _))| (name, series)).collect())
+        Books::restore(mark, self.series)
     }
 }
 

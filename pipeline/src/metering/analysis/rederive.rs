@@ -1,7 +1,5 @@
 //! The slow path: what is booked for some series, against what their histories now prove. No I/O.
 
-use std::sync::Arc;
-
 use tallygrid_proto::v1::EnrichResponse;
 
 use super::books::Mark;
@@ -12,7 +10,7 @@ use crate::metering::rules::{Step, Tail, derive};
 /// Pending series that are derived again together.
 pub struct Slice {
     /// Each series, and the offset that it is booked to.
-    pub series: Vec<(Arc<str>, u64)>,
+    pub series: Vec<(String, u64)>,
     /// The dictionary change that they are booked under.
     pub old_change: u32,
     /// Where they are to be booked to.
@@ -36,7 +34,7 @@ pub struct Difference {
 
 impl Slice {
     pub fn names(&self) -> Vec<String> {
-        self.series.iter().map(|(name, _)| name.to_string()).collect()
+        self.series.iter().map(|(name, _)| name.clone()).collect()
     }
 
     /// Takes each series' history as of the slice's mark, and its profiles as of the old and the new change.

@@ -11,8 +11,9 @@ use super::pages::{self, Recovery};
 use super::rederive::Slice;
 use crate::metering::calendar::{Calendar, DAY, HOUR};
 use crate::metering::dictionary::{ALL, Dictionary, placement_at, profiles};
-use crate::metering::ingest::Packer;
 use crate::metering::ledger::increments;
+use crate::metering::names::hash_meter;
+use crate::metering::packer::Packer;
 use crate::metering::record::Record;
 use crate::metering::row::{Row, RowKind};
 use crate::metering::rules::derive;
@@ -49,9 +50,9 @@ impl Partition {
     }
 
     fn append(&mut self, rows: &[(&str, Row)]) {
-        let mut packer = Packer::new(rows.len(), self.stream.len() as u32);
-        rows.iter().for_each(|(meter, row)| packer.push(meter, "", *row, &mut self.stream));
-        packer.close("", &mut self.stream);
+        let mut packer = Packer::new(self.stream.len() as u32, "");
+        rows.iter().for_each(|(meter, row)| packer.push(meter, hash_meter(meter), *row));
+        self.stream.extend(packer.finish());
     }
 
     fn import(&mut self, meter: &str, cells: &[(&str, String)]) {
@@ -103,7 +104,7 @@ impl Partition {
     }
 
     fn commit(&mut self, is_snapshot: bool) {
-        for part in self.books.ledger.drain() {
+        for part in self.books.desk.ledger.drain() {
             let mut sums: BTreeMap<&str, i128> = BTreeMap::new();
             for (key, delta) in increments(&part) {
                 *self.totals.entry(key.into()).or_default() += i128::from(delta);
@@ -148,9 +149,12 @@ impl Partition {
             self.work_on_slice();
         }
         self.commit(false);
-        for (name, series) in self.books.series() {
-            assert_eq!(series.rows as usize, self.history(name, u64::MAX).len());
-        }
+        let series = &self.books.series;
+        assert!(
+            series
+                .places()
+                .all(|place| series[place].rows as usize == self.history(series.name(place), u64::MAX).len())
+        );
         self.totals.retain(|_, total| *total != 0);
         self.totals.clone()
     }

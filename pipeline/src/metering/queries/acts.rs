@@ -1,14 +1,14 @@
 //! Acts: checked against a meter's history, then sent down the stream like any reading.
 
-use bytes::Bytes;
 use tallygrid_proto::v1::{Act, SettleRequest, SettleResponse, VoidLoadRequest, VoidLoadResponse};
 use tonic::Status;
 
 use super::{History, Query, Scope};
 use crate::metering::calendar::now;
 use crate::metering::dictionary::placement_at;
-use crate::metering::ingest::{Packer, check_time};
+use crate::metering::ingest::check_time;
 use crate::metering::loads::check_reason;
+use crate::metering::packer::Packers;
 use crate::metering::row::{Row, RowKind};
 use crate::metering::rules::{Standing, derive, standings};
 use crate::metering::{decimal, names};
@@ -133,12 +133,7 @@ fn stored_offsets(query: &Query) -> Result<Vec<u64>, Status> {
 
 fn append<'a>(query: &Query, load: u32, rows: impl Iterator<Item = (&'a str, Row)>) -> Result<(), Status> {
     let partitions = query.wait(query.sources.stream.partitions())?.len();
-    let mut records: Vec<Vec<Bytes>> = vec![Vec::new(); partitions];
-    let mut packers: Vec<Packer> = (0..partitions).map(|_| Packer::new(0, load)).collect();
-    for (series, row) in rows {
-        let partition = names::partition_of(series, partitions as u32) as usize;
-        packers[partition].push(series, "", row, &mut records[partition]);
-    }
-    packers.iter_mut().zip(&mut records).for_each(|(packer, records)| packer.close("", records));
-    query.wait(query.sources.stream.append(records))
+    let mut packers = Packers::new(partitions, load, "");
+    rows.for_each(|(series, row)| packers.push_series(names::split_series(series).0, series, row));
+    query.wait(query.sources.stream.append(packers.finish()))
 }
