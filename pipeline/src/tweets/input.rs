@@ -29,6 +29,8 @@ const SILENCE: Duration = Duration::from_secs(90);
 const UNSENT_BYTES: usize = 6 << 20;
 /// Chunks read and not yet sent on. A server may send one for each message.
 const UNSENT_CHUNKS: usize = 4096;
+/// Sent at once. An append takes only so many, however small.
+const SENT_MESSAGES: usize = 50_000;
 /// What a message takes in a request, beyond its own bytes.
 const FRAMING_BYTES: usize = 4;
 
@@ -159,12 +161,44 @@ impl Input {
         let sending = async {
             let mut waiting = Vec::new();
             while unsent.recv_many(&mut waiting, UNSENT_CHUNKS).await > 0 {
-                send(waiting.iter_mut().flat_map(|(messages, _)| std::mem::take(messages)).collect()).await?;
+                let messages: Vec<_> = waiting.iter_mut().flat_map(|(messages, _)| std::mem::take(messages)).collect();
+                for batch in messages.chunks(SENT_MESSAGES) {
+                    send(batch.into()).await?;
+                }
                 waiting.clear();
             }
             anyhow::Ok(())
         };
         // What was read before a break is still sent.
         tokio::try_join!(async { Ok(reading.await) }, sending)?.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tallygrid_proto::limits::BATCH_BYTES;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn tiny_and_huge_messages_all_go_in_order_and_within_the_limits_of_an_append() {
+        let lines: Vec<String> = (0..200_000).map(|n| n.to_string()).chain(vec!["x".repeat(1 << 20); 20]).collect();
+        let mut sent = Vec::new();
+        let send = |batch: Vec<Bytes>| {
+            assert!(batch.len() <= 100_000 && batch.concat().len() < BATCH_BYTES);
+            sent.extend(batch);
+            // Slow, so that reading gets ahead.
+            tokio::time::sleep(Duration::from_millis(50)).map(Ok)
+        };
+        read(io::Cursor::new(lines.join("\n"))).forward(send).await.unwrap();
+        assert!(sent == lines);
+    }
+
+    #[test]
+    fn a_url_is_shown_without_its_query_and_refused_with_a_password() {
+        let url: Location = "https://feed.example/tweets/1?token=secret".parse().unwrap();
+        assert_eq!(url.to_string(), "https://feed.example/tweets/1");
+        assert!("http://ana:secret@feed.example/".parse::<Location>().is_err());
     }
 }

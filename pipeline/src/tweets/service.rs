@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use prost::Message;
+use tallygrid_client::Error;
 use tallygrid_proto::v1::tweet_service_server::TweetService;
 use tallygrid_proto::v1::{
     DescribeTweetStoreRequest, DescribeTweetStoreResponse, GetTweetRequest, GetTweetResponse, GetUserRequest,
@@ -51,7 +52,10 @@ impl TweetService for Service {
         if messages.is_empty() {
             return Err(Status::invalid_argument("the request has no messages"));
         }
-        Ok(Response::new(SendTweetsResponse { end_offset: self.intake.append(messages).await? }))
+        match self.intake.append(messages).await {
+            Err(Error::Unknown(cause)) => Err(Status::unavailable(cause)),
+            appended => Ok(Response::new(SendTweetsResponse { end_offset: appended? })),
+        }
     }
 
     async fn describe_tweet_store(

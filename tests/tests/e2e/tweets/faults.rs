@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use tallygrid_pipeline::store::PostgresUrl;
-use tokio::time::{interval, sleep};
+use tokio::time::sleep;
 
 use super::*;
 
@@ -21,10 +21,10 @@ struct Load {
 
 impl Load {
     async fn send(&mut self, tweets: u64) -> Result<()> {
-        let mut ticks = interval(Duration::from_millis(1000 * SENT_AT_ONCE / self.per_second));
         for _ in 0..tweets / SENT_AT_ONCE {
-            ticks.tick().await;
+            let pace = sleep(Duration::from_millis(1000 * SENT_AT_ONCE / self.per_second));
             self.end_offset = send(&self.service, self.accepted..self.accepted + SENT_AT_ONCE).await?;
+            pace.await;
             self.accepted += SENT_AT_ONCE;
         }
         Ok(())
