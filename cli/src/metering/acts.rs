@@ -43,7 +43,7 @@ pub enum Settle {
 pub struct Subject {
     #[arg(value_parser = name)]
     meter: String,
-    /// As `exceptions` and `readings` print it, or a local time
+    /// As `exceptions` and `readings` print it, or a local time. For an interval, its end
     time: String,
     /// Why; it stays on record
     #[arg(long)]

@@ -27,7 +27,7 @@ pub struct Args {
     /// Return once the totals have moved to match
     #[arg(long)]
     wait: bool,
-    /// Show how the file is understood and check its rows, without storing anything
+    /// Check the rows, without storing anything
     #[arg(long)]
     dry_run: bool,
     /// A column that is not a level, such as an address
@@ -44,9 +44,7 @@ pub async fn run(mut args: Args, metering: &Metering, global: &Global) -> Result
         || DictionaryFile::read(Input::open(&args.file, args.options.encoding)?, &args.options, &args.ignored_columns);
     let file = block_in_place(read).with_context(|| name.clone())?;
     let report = Report::new(&name, None);
-    if args.dry_run {
-        report.say(&format!("{name}: {}; columns: meter, {}", file.format, file.columns.join(", ")));
-    }
+    report.say(&format!("{name}: {}", file.describe()));
     let sent = send_dictionary(metering, file, args.dry_run, &report).await;
     let (changed, unchanged) = sent.with_context(|| name.clone())?;
     let refused = report.refused.load(Relaxed);

@@ -67,6 +67,7 @@ pub struct Rollup {
     #[arg(value_parser = level)]
     level: String,
     /// day, week, month, year, or one that was added
+    #[arg(value_parser = level)]
     window: String,
     /// Only this member, or this meter
     #[arg(long, value_name = "M", value_parser = name)]
@@ -86,6 +87,7 @@ impl Rollup {
         let request = RollupRequest { level, window, member: member.unwrap_or_default(), from, to, within, follow };
         let mut rows = global.rows(&["member", "period", "total", "quantity", "coverage"]);
         let mut pages = metering.call(request.clone(), rpc!(rollup)).await?;
+        let mut has_rows = false;
         loop {
             let totals = match next(&mut pages).await {
                 Ok(Some(page)) => page.totals,
@@ -94,9 +96,10 @@ impl Rollup {
                     eprintln!("the connection broke; starting again from the totals as they stand");
                     continue;
                 }
-                Ok(None) => return rows.finish(),
+                Ok(None) => break,
                 Err(error) => return Err(error.into()),
             };
+            has_rows |= !totals.is_empty();
             for row in totals {
                 let is_gone = row.covered_seconds == 0 && row.total == "0" && follow;
                 let total = if is_gone { Cell::Empty } else { number(&row.total) };
@@ -107,10 +110,15 @@ impl Rollup {
                 rows.flush()?;
             }
         }
+        if !has_rows {
+            eprintln!("no totals match: a period without data has no row");
+        }
+        rows.finish()
     }
 }
 
 #[derive(Args)]
+#[command(after_help = "The time of an interval is its end, and `seconds` is its length.")]
 pub struct Readings {
     #[arg(value_parser = name)]
     meter: String,
@@ -184,6 +192,8 @@ fn write_bill(rows: &mut Rows, bill: MeterBill) -> Result<()> {
 impl Bill {
     pub async fn run(self, metering: &Metering, global: &Global) -> Result<()> {
         let Self { from, to, meter, scope: Scope { within } } = self;
+        // A bill must not miss readings that are stored and not yet counted.
+        metering.catch_up().await?;
         let request = BillRequest { from, to, meter: meter.unwrap_or_default(), within };
         let mut pages = metering.call(request, rpc!(bill)).await?;
         let mut rows = global.rows(&BILL_COLUMNS);
@@ -237,6 +247,7 @@ pub struct Exceptions {
 impl Exceptions {
     pub async fn run(self, metering: &Metering, global: &Global) -> Result<()> {
         let Self { meter, range: Range { from, to }, scope: Scope { within }, limit } = self;
+        metering.catch_up().await?;
         let request = ListExceptionsRequest { from, to, meter: meter.unwrap_or_default(), within, limit: limit as u32 };
         let found = metering.call(request, rpc!(list_exceptions)).await?;
         let columns = ["meter", "time", "kind", "size", "value", "previous_value", "previous_time", "quantity"];

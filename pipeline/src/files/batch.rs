@@ -1,5 +1,7 @@
 //! Gathers readings into ingest calls.
 
+use std::mem::replace;
+
 use tallygrid_proto::v1::{IngestRequest, ReadingColumns, ReadingKind};
 
 use super::options::Kind;
@@ -74,9 +76,21 @@ impl Lanes {
 
     /// The call that a lane holds so far, if any.
     pub fn take(&mut self, lane: usize) -> Option<Call> {
-        let quantities = std::mem::take(&mut self.lanes[lane]).quantities;
-        let (columns, lines): (Vec<_>, Vec<_>) = quantities.into_iter().filter(|(_, lines)| !lines.is_empty()).unzip();
+        self.lanes[lane].bytes = 0;
+        let filled = self.lanes[lane].quantities.iter_mut().filter(|(_, lines)| !lines.is_empty());
+        let (columns, lines): (Vec<_>, Vec<_>) = filled.map(|(columns, lines)| hand_over(columns, lines)).unzip();
         let request = IngestRequest { readings: Vec::new(), columns, load: self.load };
         (!lines.is_empty()).then(|| Call { lane, request, lines: lines.concat() })
     }
+}
+
+/// Leaves room for as much again, so that the next call is not copied as it grows.
+fn hand_over(columns: &mut ReadingColumns, lines: &mut Vec<u64>) -> (ReadingColumns, Vec<u64>) {
+    let room = ReadingColumns {
+        meters: String::with_capacity(columns.meters.len()),
+        times: Vec::with_capacity(lines.len()),
+        millionths: Vec::with_capacity(lines.len()),
+        ..ReadingColumns::default()
+    };
+    (replace(columns, room), replace(lines, Vec::with_capacity(lines.len())))
 }

@@ -16,11 +16,12 @@ use super::table::{Step, Table};
 use super::time::Written;
 use super::zone::{Clock, NO_ZONE, Shown};
 use crate::metering::decimal;
+use crate::metering::dictionary::{FROM, MULTIPLIER, NET, RESERVED, RESETS, ROLLOVER};
 
 /// A dictionary in the form that `ImportMeters` takes.
 pub struct DictionaryFile {
     /// How the text was understood.
-    pub format: String,
+    format: String,
     pub columns: Vec<String>,
     pub rows: Vec<MeterRow>,
     /// The line of each row.
@@ -69,7 +70,7 @@ impl DictionaryFile {
         let (format, columns_named) = (table.describe(), columns.iter().map(level).collect());
         let mut file =
             Self { format, columns: columns_named, rows: Vec::new(), lines: Vec::new(), refused: Vec::new() };
-        let from = columns.iter().position(|(_, name)| name == "from");
+        let from = columns.iter().position(|(_, name)| name == FROM);
         let mut first_rows = HashMap::default();
         table.rewind(true)?;
         loop {
@@ -96,6 +97,15 @@ impl DictionaryFile {
             }
         }
     }
+
+    /// Says which columns were taken for levels, so that a misspelled fact does not pass for one unseen.
+    pub fn describe(&self) -> String {
+        let list = |facts: bool| {
+            let names = self.columns.iter().map(String::as_str).filter(|name| RESERVED.contains(name) == facts);
+            Some(names.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty()).unwrap_or("none".into())
+        };
+        format!("{}; levels: {}; declared facts: {}", self.format, list(false), list(true))
+    }
 }
 
 /// Levels are named in lower case, so that `City` in one file is `city` in the next.
@@ -112,6 +122,10 @@ impl CellReader {
         columns: &[(usize, String)],
     ) -> Result<MeterRow, String> {
         let meter = meter_id(row, (None, meter, None), &mut String::new())?.into_owned();
+        let is_total = ["total", "totals", "sum"].iter().any(|word| meter.eq_ignore_ascii_case(word));
+        if is_total && row.cells().skip(1).all(|cell| !cell.iter().any(u8::is_ascii_alphabetic)) {
+            return Err("this looks like a row of totals, and not like a meter".into());
+        }
         let cell = |(column, name): &(usize, String)| self.read(line, name, super::columns::cell(row, *column)?);
         Ok(MeterRow { meter, cells: columns.iter().map(cell).collect::<Result<_, _>>()? })
     }
@@ -119,9 +133,9 @@ impl CellReader {
     fn read(&mut self, line: u64, column: &str, cell: &[u8]) -> Result<String, String> {
         match column {
             _ if cell.is_empty() => Ok(String::new()),
-            "from" => self.instant(line, cell).map(|instant| instant.to_string()),
-            "rollover" | "multiplier" => self.spelling.number(line, cell).map(decimal::format),
-            "net" | "resets" => match &cell.to_ascii_lowercase()[..] {
+            FROM => self.instant(line, cell).map(|instant| instant.to_string()),
+            ROLLOVER | MULTIPLIER => self.spelling.number(line, cell).map(decimal::format),
+            NET | RESETS => match &cell.to_ascii_lowercase()[..] {
                 b"true" | b"yes" | b"y" | b"1" => Ok("true".into()),
                 b"false" | b"no" | b"n" | b"0" => Ok("false".into()),
                 _ => Err(format!("{} under `{column}` is neither true nor false", shown(cell))),

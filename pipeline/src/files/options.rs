@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use encoding_rs::Encoding;
+use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::TimeZone;
 
 use super::interval::Length;
@@ -19,8 +20,8 @@ pub struct TextOptions {
     /// The column with the meter's id, by name or number; several are joined, as in a/b [default: meter]
     #[arg(long = "meter-column", value_name = "C")]
     pub meter_columns: Vec<String>,
-    /// The zone of local times, such as Europe/Madrid [default: the server's, if it is configured with one]
-    #[arg(long, value_name = "Z", value_parser = TimeZone::get)]
+    /// The zone of local times, such as Europe/Madrid or +01:00 [default: the server's, if it is configured with one]
+    #[arg(long, value_name = "Z", value_parser = zone, allow_hyphen_values = true)]
     pub timezone: Option<TimeZone>,
     /// day-first, month-first, spreadsheet (days since 1899-12-30), or a strptime pattern [default: as the file shows]
     #[arg(long, value_name = "F")]
@@ -31,6 +32,10 @@ pub struct TextOptions {
     /// Such as windows-1252 [default: UTF-8, or what a byte-order mark says]
     #[arg(long, value_name = "E", value_parser = encoding)]
     pub encoding: Option<&'static Encoding>,
+}
+
+fn zone(name: &str) -> Result<TimeZone, &'static str> {
+    DateTimeParser::new().parse_time_zone(name).map_err(|_| "expected a zone such as Europe/Madrid, UTC or +01:00")
 }
 
 fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {

@@ -20,7 +20,7 @@ use super::zone::{NO_ZONE, RepeatedHours};
 const SPELLING_ROWS: u64 = 20_000;
 /// The survey of its sense reads this many, and goes on until enough of them have followed another of their meter.
 const SENSE_ROWS: u64 = 100_000;
-const SENSE_PAIRS: u64 = 5000;
+const SENSE_PAIRS: u64 = 1000;
 /// Times from which the length of an interval is detected.
 const INTERVAL_SAMPLE: usize = 2_000_000;
 /// A pipe is surveyed while it gives this many bytes a millisecond, after some grace, and up to a limit.
@@ -226,7 +226,11 @@ impl ReadingsFile {
     pub fn describe(&self) -> Vec<(&'static str, String)> {
         let (rows, columns) = (&self.rows, &self.rows.columns);
         let values: Vec<usize> = columns.values.iter().map(|&(column, _)| column).collect();
-        let zone = rows.clock.as_ref().filter(|_| rows.saw_local_time).and_then(|clock| clock.zone.iana_name());
+        let zone = rows
+            .clock
+            .as_ref()
+            .filter(|_| rows.saw_local_time)
+            .map(|clock| clock.zone.iana_name().unwrap_or("a fixed offset"));
         let what = match self.options.kind {
             Kind::Register => "the state of a register",
             Kind::Interval => "the amount used",

@@ -11,7 +11,7 @@ use super::options::{Interval, ReadingOptions, Stamp};
 use super::spelling::Spelling;
 use super::split::Row;
 use super::time::{DAY, Written};
-use super::zone::{Clock, NO_ZONE, RepeatedHours, Shown};
+use super::zone::{Clock, NO_ZONE, RepeatedHours, Shown, Stamped};
 use crate::metering::names::{QUANTITY_BYTES, check_label, hash_meter};
 
 /// 1900-01-01.
@@ -134,6 +134,7 @@ impl RowReader {
         let written = self.spelling.time(line, text)?;
         let is_local = matches!(written, Written::Local(_));
         self.saw_local_time |= is_local;
+        let mut first_pass_end = None;
         let shown_at = match (written, &mut self.clock) {
             (Written::Instant(instant), _) => Shown::Once(instant),
             (Written::Local(local), Some(clock)) => match clock.instants(local) {
@@ -141,19 +142,23 @@ impl RowReader {
                 Shown::Never(instant) if (of_end || self.stamp == Some(Stamp::End)) && clock.jumps_at(local) => {
                     Shown::Once(instant)
                 }
+                Shown::Once(instant) if self.stamp == Some(Stamp::End) => {
+                    first_pass_end = clock.first_pass_end(local);
+                    Shown::Once(instant)
+                }
                 shown_at => shown_at,
             },
             (Written::Local(_), None) => return Err(format!("the time {} {NO_ZONE}", shown(text))),
         };
         let (earlier, later) = match shown_at {
-            Shown::Once(instant) => (instant, instant),
+            Shown::Once(instant) => (first_pass_end.unwrap_or(instant), instant),
             Shown::Twice(earlier, later) => (earlier, later),
             Shown::Never(_) => return Err(format!("the time {} is no such time: the clocks skip it", shown(text))),
         };
         match earlier {
             ..EARLIEST => Err(format!("the time {} is before 1900", shown(text))),
             _ if earlier > self.latest => Err(format!("the time {} is over a day in the future", shown(text))),
-            _ => Ok(Stamped { earlier, later, is_local }),
+            _ => Ok(Stamped { earlier, later, is_local, closes_hour: first_pass_end.is_some() }),
         }
     }
 
@@ -180,7 +185,7 @@ impl RowReader {
         // A row without a good value still takes its turn in the repeated hour.
         if stamped.earlier != stamped.later {
             let value = value.clone().and_then(Result::ok);
-            reading.time = self.repeated_hours.choose(reading.series(), stamped.earlier, stamped.later, value);
+            reading.time = self.repeated_hours.choose(reading.series(), stamped, value);
         }
         let Some(value) = value else {
             emit(Event::Empty);
@@ -209,14 +214,6 @@ impl RowReader {
 }
 
 static UTC: TimeZone = TimeZone::UTC;
-
-/// The instants that a time can mean. They differ only in the repeated hour.
-#[derive(Clone, Copy)]
-struct Stamped {
-    earlier: i64,
-    later: i64,
-    is_local: bool,
-}
 
 #[derive(Default)]
 struct Quantities {

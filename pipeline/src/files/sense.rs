@@ -41,8 +41,13 @@ pub struct Moves {
 
 impl Trend {
     const MOST_SERIES: usize = 4096;
+    const ONE_IN: u64 = 8;
 
     pub fn add(&mut self, reading: &Reading) {
+        // With meters to spare, most rows can do without the look-up.
+        if self.series.len() == Self::MOST_SERIES && !reading.series().is_multiple_of(Self::ONE_IN) {
+            return;
+        }
         let now = (reading.time, reading.millionths);
         let Some(series) = self.series.get_mut(&reading.series()) else {
             if self.series.len() < Self::MOST_SERIES {

@@ -19,6 +19,16 @@ pub enum Shown {
     Never(i64),
 }
 
+/// The instants that a row's time can mean. They differ only in the repeated hour.
+#[derive(Clone, Copy)]
+pub struct Stamped {
+    pub earlier: i64,
+    pub later: i64,
+    pub is_local: bool,
+    /// It is the 03:00 after a repeated hour, which some files also write for the end of that hour's first pass.
+    pub closes_hour: bool,
+}
+
 pub struct Clock {
     pub zone: TimeZone,
     /// A day throughout which the offset stays the same, and that offset.
@@ -47,6 +57,15 @@ impl Clock {
     /// Whether a time that the clock skips is the first of those.
     pub fn jumps_at(&self, local: i64) -> bool {
         matches!(self.look_up(local - 1), Shown::Once(_))
+    }
+
+    /// If a time is the first after the repeated hour, the instant at which that hour's first pass ended.
+    pub fn first_pass_end(&self, local: i64) -> Option<i64> {
+        let is_plain_day = self.days[local.div_euclid(DAY) as usize % REMEMBERED_DAYS].0 == local.div_euclid(DAY);
+        match (!is_plain_day).then(|| self.look_up(local - 1)) {
+            Some(Shown::Twice(earlier, _)) => Some(earlier + 1),
+            _ => None,
+        }
     }
 
     fn look_up(&self, local: i64) -> Shown {
@@ -88,7 +107,8 @@ impl RepeatedHours {
         Self { newest_first, meters: HashMap::default() }
     }
 
-    pub fn choose(&mut self, meter: u64, earlier: i64, later: i64, value: Option<i64>) -> i64 {
+    pub fn choose(&mut self, meter: u64, stamped: Stamped, value: Option<i64>) -> i64 {
+        let Stamped { earlier, later, closes_hour, .. } = stamped;
         let progress = self.meters.entry(meter).or_default();
         if progress.previous.is_some_and(|previous| (previous - earlier).abs() > DAY) {
             *progress = Progress::default();
@@ -101,7 +121,13 @@ impl RepeatedHours {
             !progress.first_pass.contains(&row) || progress.second_pass.contains(&row)
         } else {
             progress.turned |= if self.newest_first { earlier > previous } else { earlier < previous };
-            progress.turned || has_time(&progress.first_pass)
+            // A first pass ends at 02:00 or at 03:00, so whichever of the two came twice, the other does not end it.
+            let came_twice = |at: i64| progress.second_pass.iter().any(|&(time, _)| time == at);
+            let is_taken = match self.newest_first {
+                true => came_twice(later),
+                false => closes_hour && (came_twice(earlier - (later - earlier)) || progress.first_pass.is_empty()),
+            };
+            progress.turned || has_time(&progress.first_pass) || is_taken
         };
         let pass = if second { &mut progress.second_pass } else { &mut progress.first_pass };
         if pass.len() < Self::MOST_ROWS {

@@ -24,7 +24,7 @@ fn a_dictionary_is_read_as_a_spreadsheet_saves_it() {
 
 #[test]
 fn rows_that_cannot_be_trusted_are_left_out() {
-    let text = "meter,city,net,street\na,Oslo,,x\na,Oslo,,y\na,Bergen,,\nb,Oslo,perhaps,\nTotal\n";
+    let text = "meter,city,net,street\na,Oslo,,x\na,Oslo,,y\na,Bergen,,\nb,Oslo,perhaps,\nc\nTotal,,,12\n";
     assert_eq!(
         dictionary(text, &["street".into()]).unwrap(),
         [
@@ -34,6 +34,7 @@ fn rows_that_cannot_be_trusted_are_left_out() {
             "line 4: `a` has another row on line 2; a move needs a `from` time",
             "line 5: `perhaps` under `net` is neither true nor false",
             "line 6: the row ends before column 2",
+            "line 7: this looks like a row of totals, and not like a meter",
         ]
     );
 }

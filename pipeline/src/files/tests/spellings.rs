@@ -38,6 +38,7 @@ fn one_instant_is_read_in_all_its_spellings() {
         read(at_times(&["45376,520833"]), "--timezone UTC --time-format spreadsheet"),
         ["m 2024-03-25T12:30:00Z 1"]
     );
+    assert_eq!(read(at_times(&["2024-03-25 07:30"]), "--timezone -05:00"), ["m 2024-03-25T12:30:00Z 1"]);
     let pattern = "--timezone UTC --time-format %y.%j~%Hh%M";
     assert_eq!(read(at_times(&["24.085 12h30"]), pattern), ["m 2024-03-25T12:30:00Z 1"]);
     assert_eq!(read("meter,Date,Time,value\nm,2024-03-24,24:00,1", MADRID), ["m 2024-03-24T23:00:00Z 1"]);
@@ -97,6 +98,32 @@ fn the_repeated_hour_is_resolved_in_any_order_that_files_write_it() {
     let uneven =
         read(at_times(&["2024-10-27 02:10", "2024-10-27 02:50", "2024-10-27 02:05", "2024-10-27 02:55"]), MADRID);
     assert_eq!(uneven.iter().map(|row| &row[13..18]).collect::<Vec<_>>(), ["00:10", "00:50", "01:05", "01:55"]);
+}
+
+#[test]
+fn intervals_that_end_in_the_repeated_hour_neither_overlap_nor_leave_a_gap() {
+    for (minutes, ends) in [
+        (60, "01:00 02:00 02:00 03:00 04:00"),
+        (60, "01:00 02:00 03:00 03:00 04:00"),
+        (30, "01:30 02:00 02:30 02:00 02:30 03:00 03:30"),
+        (30, "01:30 02:00 02:30 03:00 02:30 03:00 03:30"),
+        (30, "01:30 02:00 02:00 02:30 02:30 03:00 03:30"),
+        (30, "01:30 02:00 02:30 02:30 03:00 03:00 03:30"),
+    ] {
+        let mut times: Vec<String> = ends.split(' ').map(|end| format!("2024-10-27 {end}")).collect();
+        let first = 1_729_987_200 - minutes * 60;
+        let end = |n| Timestamp::from_second(first + n * minutes * 60).unwrap();
+        let right: Vec<_> = (0..times.len() as i64).map(|n| format!("m {} -{}s 1", end(n), minutes * 60)).collect();
+        for _direction in 0..2 {
+            let file = at_times(&times.iter().map(String::as_str).collect::<Vec<_>>());
+            let mut got = read(file, &format!("{MADRID} --kind interval --stamp end"));
+            got.sort();
+            assert_eq!(got, right, "{times:?}");
+            times.reverse();
+        }
+    }
+    let alone = read(at_times(&["2024-10-27 03:00"]), &format!("{MADRID} --kind interval --stamp end --interval 1h"));
+    assert_eq!(alone, ["m 2024-10-27T02:00:00Z -3600s 1"]);
 }
 
 #[test]
