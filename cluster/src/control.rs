@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use nix::sys::signal::Signal;
 use tallygrid_proto::transport;
 use tallygrid_proto::v1::fault_service_client::FaultServiceClient;
@@ -73,18 +73,23 @@ impl Cluster {
         self.start(node, &["--replace"]).await
     }
 
+    /// Ends every fault but kills and pauses.
+    pub async fn mend_network(&self) -> Result<()> {
+        self.change_faults(|faults| faults.retain(|fault| matches!(fault, Fault::Kill(_) | Fault::Pause(_))))?;
+        self.tell_all().await
+    }
+
     /// Ends every fault: mends the network, resumes paused processes and restarts killed ones. One that stopped by
     /// itself is an error, since that is never to go unnoticed.
     pub async fn heal(&self) -> Result<()> {
-        let faults =
-            self.change_faults(|faults| faults.retain(|fault| matches!(fault, Fault::Kill(_) | Fault::Pause(_))))?;
-        self.tell_all().await?;
+        self.mend_network().await?;
         let undo = async |fault: &Fault| match *fault {
             Fault::Kill(number) => self.restart(number).await,
             Fault::Pause(number) => self.resume(number).await,
             _ => Ok(()),
         };
-        try_join_all(faults.iter().map(undo)).await?;
+        // All of them, even if one fails: a restart that is dropped halfway would leave its node untold.
+        join_all(self.faults()?.iter().map(undo)).await.into_iter().collect::<Result<()>>()?;
         self.processes().try_for_each(|number| self.ensure_running(number))
     }
 

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use crate::history::Episode;
 use crate::machine::Machine;
 use crate::replicas;
-use crate::workloads::Load;
+use crate::workloads::{ANALYSIS_SERVICES, Load};
 
 /// What a node whose data cannot be trusted must tell its operator.
 const REMEDY: &str = "--replace";
@@ -22,6 +22,7 @@ const REMEDY: &str = "--replace";
 const LONG_PAUSE: Duration = Duration::from_secs(6);
 /// How long to wait for the load to push the log past a node that is down.
 const PURGE_PATIENCE: Duration = Duration::from_secs(5);
+const MOMENT: Duration = Duration::from_millis(300);
 const FILLER_KEYS: usize = 16;
 const MOST_FILLER_BYTES: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -46,7 +47,7 @@ pub enum Kind {
     Damage,
     Wipe,
     KillService,
-    PauseService,
+    PauseAnalysis,
 }
 
 impl Kind {
@@ -62,7 +63,7 @@ impl Kind {
         ("damage", Self::Damage),
         ("wipe", Self::Wipe),
         ("kill-service", Self::KillService),
-        ("pause-service", Self::PauseService),
+        ("pause-analysis", Self::PauseAnalysis),
     ];
 
     pub fn named() -> impl Iterator<Item = (&'static str, Self)> {
@@ -74,7 +75,7 @@ impl Kind {
     }
 
     pub fn needs_services(self) -> bool {
-        matches!(self, Self::KillService | Self::PauseService)
+        matches!(self, Self::KillService | Self::PauseAnalysis)
     }
 
     /// Whether the cluster must go on without one of its nodes.
@@ -172,8 +173,8 @@ impl<'a> Nemesis<'a> {
             Kind::MinorityPowerLoss => self.cut_power(&victims, round).await?,
             Kind::Damage | Kind::Wipe => return self.tamper(victims[0], round).await,
             Kind::KillService => self.inject(service.map(Fault::Kill)).await?,
-            Kind::PauseService => {
-                self.inject(service.map(Fault::Pause)).await?;
+            Kind::PauseAnalysis => {
+                self.pause_with_work_in_hand(cluster.size() + round.random.u32(1..=ANALYSIS_SERVICES)).await?;
                 round.lasts = LONG_PAUSE;
             }
         }
@@ -186,6 +187,18 @@ impl<'a> Nemesis<'a> {
         let faults: Vec<Fault> = faults.into_iter().filter(can_happen).collect();
         self.deeds.extend(faults.iter().map(Fault::to_string));
         try_join_all(faults.into_iter().map(|fault| self.cluster.inject(fault))).await.map(drop)
+    }
+
+    /// Freezes a service while it holds a batch that the grid has not had, which it sends as soon as it wakes. A pause at
+    /// a random moment would hardly ever find it so.
+    async fn pause_with_work_in_hand(&mut self, service: u32) -> Result<()> {
+        self.cluster.pause(service).await?;
+        sleep(MOMENT).await; // records reach its socket
+        self.inject(self.cluster.nodes().map(Fault::CutClients)).await?;
+        self.cluster.resume(service).await?;
+        sleep(MOMENT).await; // it books them, and cannot commit
+        self.inject([Fault::Pause(service)]).await?;
+        self.cluster.mend_network().await
     }
 
     async fn cut_power(&mut self, numbers: &[u32], round: &mut Round<Kind>) -> Result<()> {

@@ -57,7 +57,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("pipeline", "services and nodes die, and lose power",
         "--workloads metering --faults kill-service,kill,power-loss,drop-replies --rate 500"),
     scenario("stale-analysis", "a paused service wakes after its successor has run",
-        "--workloads metering --faults pause-service --rate 500"),
+        "--workloads metering --faults pause-analysis --rate 500"),
     scenario("full-load", "no fault, so there must be no election",
         "--workloads ballast --faults --clients 8 --checkpoint-bytes 67108864"),
 ];
@@ -82,7 +82,7 @@ pub const PLANTED_BUGS: &[Scenario] = &[
     scenario("shard-takes-repeats", "a shard applies a run of its outbox again",
         "--workloads counters,transfers --faults slow,kill,partition"),
     scenario("unguarded-offset", "analysis commits totals without a guard on its offset",
-        "--workloads metering --faults pause-service --rate 500"),
+        "--workloads metering --faults pause-analysis --rate 500"),
 ];
 
 #[cfg(test)]

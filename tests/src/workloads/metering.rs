@@ -18,9 +18,10 @@ use super::{Actor, Load, Workload};
 use crate::history::{Anomaly, Answer, Request};
 
 /// The roles of each of the pipeline's processes. Every role has two, so that one can take over.
-pub const SERVICES: [&[&str]; 4] = [METERING, METERING, STORAGE, STORAGE];
-const METERING: &[&str] = &["ingest", "enrichment", "analysis"];
-const STORAGE: &[&str] = &["router", "writer"];
+pub const SERVICES: [&[&str]; 4] = [&["analysis"], &["analysis"], OTHER_ROLES, OTHER_ROLES];
+/// The first so many run analysis.
+pub const ANALYSIS_SERVICES: u32 = 2;
+const OTHER_ROLES: &[&str] = &["ingest", "enrichment", "router", "writer"];
 
 const METERS: u32 = 24;
 const GROUPS: u32 = 4;
@@ -33,8 +34,7 @@ const OPS_PER_CALL: u32 = 3;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn run(load: &Load) -> Result<()> {
-    let (metering, storage) = load.services.split_at(2);
-    let client = load.connect(metering).await?;
+    let client = load.connect(&load.services[ANALYSIS_SERVICES as usize..]).await?;
     let row = |meter| MeterRow { meter: name(meter), cells: vec![group(meter)] };
     let request =
         ImportMetersRequest { columns: vec!["group".into()], rows: (0..METERS).map(row).collect(), dry_run: false };
@@ -68,7 +68,7 @@ pub async fn run(load: &Load) -> Result<()> {
         ("wrong total", check_totals(&client, hours).await?),
         ("wrong readings", check_readings(&client, hours).await?),
         ("totals differ from baskets", check_rebuild(&client).await?),
-        ("basket copies differ", check_copies(&load.connect(storage).await?, hours).await?),
+        ("basket copies differ", check_copies(&client, hours).await?),
     ];
     for (kind, problem) in problems {
         problem.inspect(|problem| load.report(Anomaly::new(kind, problem, [])));

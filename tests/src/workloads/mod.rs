@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 
 use crate::history::{Anomaly, Answer, History, Op, Request};
-pub use metering::SERVICES;
+pub use metering::{ANALYSIS_SERVICES, SERVICES};
 
 /// Longer than any fault and the recovery from it, so that the Rust client resolves every outcome.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(150);
