@@ -11,6 +11,7 @@ use tallygrid_proto::v1::{
     AwaitChangesResponse, DictionaryChange, DictionaryRow, EnrichResponse, MeterPlacement, MeterProfile, TotalsLayout,
 };
 
+use super::table::Table;
 use super::{decimal, names};
 
 /// The member of a meter that the dictionary does not place.
@@ -36,20 +37,22 @@ pub struct Dictionary {
     /// The first is change 1.
     changes: Vec<Change>,
     meters: HashMap<Arc<str>, Vec<Entry>>,
+    /// The distinct rows of cells. Most meters share theirs with many others.
+    cells: Table<Cells, Cells>,
     quantities: Vec<String>,
     timezone_configured: bool,
 }
 
+/// Columns, each with its cell.
+type Cells = Arc<[(String, String)]>;
+
 struct Change {
     layout: Arc<TotalsLayout>,
-    columns: Vec<String>,
-    /// Its distinct rows of cells. Most meters share theirs with many others.
-    cells: Vec<Vec<String>>,
     meters: Vec<Arc<str>>,
 }
 
 /// One row about a meter. They sort in the order in which they take effect.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Entry {
     from: i64,
     change: u32,
@@ -75,11 +78,10 @@ impl Dictionary {
         add_new(&mut layout.levels, change.columns.iter().filter(|column| !RESERVED.contains(&column.as_str())));
         add_new(&mut self.quantities, &change.quantities);
 
-        let (mut cells, mut numbers, mut meters) = (Vec::new(), HashMap::new(), Vec::new());
+        let (mut numbers, mut meters) = (HashMap::new(), Vec::new());
         for row in change.rows {
-            let cells = *numbers.entry(row.cells).or_insert_with_key(|new| {
-                cells.push(new.clone());
-                cells.len() as u32 - 1
+            let cells = *numbers.entry(row.cells).or_insert_with_key(|cells| {
+                self.cells.number(change.columns.iter().cloned().zip(cells.clone()).collect(), Cells::clone)
             });
             let entry = Entry { from: row.from.unwrap_or(i64::MIN), change: number, cells };
             let meter = self.meters.entry(row.meter.into());
@@ -88,7 +90,7 @@ impl Dictionary {
             entries.insert(entries.partition_point(|earlier| *earlier < entry), entry);
         }
         let layout = if layout == *before { before } else { Arc::new(layout) };
-        self.changes.push(Change { layout, columns: change.columns, cells, meters });
+        self.changes.push(Change { layout, meters });
     }
 
     /// The totals that are kept as of a change.
@@ -118,7 +120,7 @@ impl Dictionary {
     pub fn holds(&self, columns: &[String], row: &DictionaryRow) -> bool {
         let Some(entries) = self.meters.get(row.meter.as_str()) else { return false };
         let same_time = entries.iter().filter(|entry| entry.from == row.from.unwrap_or(i64::MIN));
-        let stored: BTreeMap<&str, &str> = same_time.flat_map(|entry| self.cells(entry)).collect();
+        let stored: BTreeMap<&str, &str> = same_time.flat_map(|entry| self.cells(entry.cells)).collect();
         columns.iter().zip(&row.cells).all(|(column, cell)| stored.get(column.as_str()) == Some(&cell.as_str()))
     }
 
@@ -137,19 +139,22 @@ impl Dictionary {
     pub fn enrich(&self, series: impl IntoIterator<Item = impl AsRef<str>>, change: u32) -> EnrichResponse {
         let layout = self.layout(change);
         let (mut profiles, mut profile_indexes, mut indexes) = (Vec::new(), Vec::new(), HashMap::new());
+        // All that a profile depends on: the start and the cells of each row, and the label.
+        let mut key = (Vec::new(), String::new());
         for series in series {
             let (meter, label) = names::split_series(series.as_ref());
             let entries = self.meters.get(meter).into_iter().flatten().filter(|entry| entry.change <= change);
-            let key = (entries.copied().collect::<Vec<Entry>>(), label.to_owned());
-            profile_indexes.push(*indexes.entry(key).or_insert_with_key(|(entries, label)| {
-                profiles.push(self.profile(entries, label, &layout.levels));
-                profiles.len() as u32 - 1
+            key.0.splice(.., entries.map(|entry| (entry.from, entry.cells)));
+            label.clone_into(&mut key.1);
+            profile_indexes.push(indexes.get(&key).copied().unwrap_or_else(|| {
+                profiles.push(self.profile(&key.0, label, &layout.levels));
+                *indexes.entry(key.clone()).or_insert(profiles.len() as u32 - 1)
             }));
         }
         EnrichResponse { layout: Some(TotalsLayout::clone(&layout)), profiles, profile_indexes }
     }
 
-    fn profile(&self, entries: &[Entry], label: &str, levels: &[String]) -> MeterProfile {
+    fn profile(&self, rows: &[(i64, u32)], label: &str, levels: &[String]) -> MeterProfile {
         let placement = |from, cells: &BTreeMap<&str, &str>| {
             let cell = |column: &str| cells.get(column).copied().filter(|cell| !cell.is_empty());
             let number = |column| cell(column).and_then(|cell| decimal::parse(cell.as_bytes()).ok());
@@ -164,20 +169,18 @@ impl Dictionary {
             }
         };
         let (mut cells, mut placements) = (BTreeMap::new(), Vec::new());
-        if entries.first().is_none_or(|first| first.from > i64::MIN) {
+        if rows.first().is_none_or(|(from, _)| *from > i64::MIN) {
             placements.push(placement(i64::MIN, &cells));
         }
-        for same_time in entries.chunk_by(|a, b| a.from == b.from) {
-            cells.extend(same_time.iter().flat_map(|entry| self.cells(entry)));
-            placements.push(placement(same_time[0].from, &cells));
+        for same_time in rows.chunk_by(|(a, _), (b, _)| a == b) {
+            cells.extend(same_time.iter().flat_map(|(_, cells)| self.cells(*cells)));
+            placements.push(placement(same_time[0].0, &cells));
         }
         MeterProfile { placements }
     }
 
-    fn cells(&self, entry: &Entry) -> impl Iterator<Item = (&str, &str)> + use<'_> {
-        let change = &self.changes[entry.change as usize - 1];
-        let cells = &change.cells[entry.cells as usize];
-        change.columns.iter().zip(cells).map(|(column, cell)| (column.as_str(), cell.as_str()))
+    fn cells(&self, number: u32) -> impl Iterator<Item = (&str, &str)> {
+        self.cells.values[number as usize].iter().map(|(column, cell)| (column.as_str(), cell.as_str()))
     }
 }
 

@@ -5,7 +5,6 @@
 //! cost of keys is paid for each total and not for each reading.
 
 use std::collections::BTreeMap;
-use std::hash::Hash;
 use std::ops::Range;
 
 use anyhow::{Context, Error, Result};
@@ -15,6 +14,7 @@ use tallygrid_proto::v1::{EnrichResponse, MeterPlacement, TotalIncrements, Total
 use super::calendar::{Calendar, Window};
 use super::dictionary::ALL;
 use super::rules::{Behaviour, Step};
+use super::table::Table;
 use super::totals::{self, Attribution, COVERAGE_SUFFIX, Sum};
 
 /// A part closes at this size. With one more cell, it stays within the grid's limit for a value.
@@ -46,6 +46,8 @@ struct Timetable {
     slots: BTreeMap<i64, (i64, Vec<u32>)>,
     /// Each period's label, by its window and start.
     periods: Table<(Window, i64), String>,
+    /// The places of the placements seen so far. Levels are only ever added, so the members say which they are.
+    places: HashMap<MeterPlacement, u32>,
 }
 
 struct Account {
@@ -176,7 +178,10 @@ impl Ledger {
     }
 
     fn place(&mut self, timetable: u32, levels: &[String], placement: &MeterPlacement) -> u32 {
-        let windows = &self.timetables.values[timetable as usize].windows;
+        let Timetable { windows, places, .. } = &mut self.timetables.values[timetable as usize];
+        if let Some(place) = places.get(placement) {
+            return *place;
+        }
         let members = levels.iter().zip(&placement.members).map(|(level, member)| (level.as_str(), member.as_str()));
         let accounts = members.chain([(ALL, ALL)]).map(|(level, member)| {
             self.accounts.number((timetable, [level, member, &placement.quantity].map(String::from)), |_| Account {
@@ -186,7 +191,7 @@ impl Ledger {
         });
         let new =
             |accounts: &Vec<u32>| Place { slot: 0..0, sum: Sum::default(), timetable, accounts: accounts.clone() };
-        self.places.number(accounts.collect(), new)
+        *places.entry(placement.clone()).or_insert(self.places.number(accounts.collect(), new))
     }
 }
 
@@ -213,6 +218,7 @@ impl Timetable {
             windows: windows.map_err(Error::msg)?,
             slots: BTreeMap::new(),
             periods: Table::default(),
+            places: HashMap::default(),
         })
     }
 
@@ -260,26 +266,5 @@ impl<'a> Part<'a> {
             }
         }
         part
-    }
-}
-
-/// Values that are found by key once, and by number from then on.
-struct Table<K, V> {
-    numbers: HashMap<K, u32>,
-    values: Vec<V>,
-}
-
-impl<K, V> Default for Table<K, V> {
-    fn default() -> Self {
-        Self { numbers: HashMap::default(), values: Vec::new() }
-    }
-}
-
-impl<K: Hash + Eq, V> Table<K, V> {
-    fn number(&mut self, key: K, new: impl FnOnce(&K) -> V) -> u32 {
-        *self.numbers.entry(key).or_insert_with_key(|key| {
-            self.values.push(new(key));
-            self.values.len() as u32 - 1
-        })
     }
 }

@@ -32,6 +32,7 @@ mod rules;
 mod service;
 mod settings;
 mod stored;
+mod table;
 mod totals;
 
 use std::sync::Arc;

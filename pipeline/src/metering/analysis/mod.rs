@@ -43,7 +43,7 @@ const ARRIVED_ROWS: usize = 1_000_000;
 const PAUSE_PER_INCREMENT: Duration = Duration::from_micros(5);
 const LONGEST_COMMIT_PAUSE: Duration = Duration::from_millis(45);
 /// So is a slice, which keeps deriving again to a small share of the machine while readings pour in,
-const PAUSE_PER_ROW: Duration = Duration::from_micros(4);
+const PAUSE_PER_ROW: Duration = Duration::from_micros(12);
 /// unless none has come for this long.
 const QUIET: Duration = Duration::from_millis(200);
 /// After the baskets could not be read.
@@ -169,7 +169,7 @@ impl Owner {
     fn finish_slice(&mut self, returned: Result<(Slice, Rederived)>) -> Result<()> {
         match returned {
             Ok((slice, rederived)) => {
-                self.pace.next_slice = Instant::now() + PAUSE_PER_ROW.mul_f64(slice.rows as f64);
+                self.pace.next_slice = Instant::now() + PAUSE_PER_ROW.mul_f64(slice.cost_in_rows() as f64);
                 self.pace.uncommitted = true;
                 block_in_place(|| self.books.finish_slice(slice, rederived))
             }

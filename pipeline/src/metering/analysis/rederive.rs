@@ -7,6 +7,9 @@ use crate::metering::dictionary::profiles;
 use crate::metering::row::Row;
 use crate::metering::rules::{Step, Tail, derive};
 
+/// Finding a series in the baskets and the dictionary costs about as much as this many rows.
+const ROWS_PER_SERIES: u64 = 40;
+
 /// Pending series that are derived again together.
 pub struct Slice {
     /// Each series, and the offset that it is booked to.
@@ -33,6 +36,10 @@ pub struct Difference {
 }
 
 impl Slice {
+    pub fn cost_in_rows(&self) -> u64 {
+        self.rows + ROWS_PER_SERIES * self.series.len() as u64
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.series.iter().map(|(name, _)| name.clone()).collect()
     }
