@@ -109,12 +109,18 @@ impl Database {
     /// Crashes it, and waits until it has gone.
     pub fn kill(&self) -> Result<()> {
         self.process.signal(self.crash)?;
+        self.process.signal(Signal::SIGCONT)?;
         let deadline = Instant::now() + STOP_PATIENCE;
         while self.process.is_running() {
             ensure!(Instant::now() < deadline, "{} does not stop", self.command[0]);
             std::thread::sleep(POLL);
         }
         Ok(())
+    }
+
+    /// Freezes its first process, which is all of ClickHouse, until it is killed.
+    pub fn freeze(&self) -> Result<()> {
+        self.process.signal(Signal::SIGSTOP)
     }
 
     /// Crashes it, copies its files, and starts it again.

@@ -24,7 +24,6 @@ const THOUSANDS: u8 = 16;
 const MILLIONS: u8 = 32;
 
 /// One run, written row by row.
-#[derive(Default)]
 pub struct Encoder {
     last: Row,
     step: i64,
@@ -32,6 +31,10 @@ pub struct Encoder {
 }
 
 impl Encoder {
+    pub fn for_rows(expected: usize) -> Self {
+        Self { last: Row::default(), step: 0, bytes: Vec::with_capacity(16 + 5 * expected) }
+    }
+
     #[inline]
     pub fn push(&mut self, row: &Row) {
         let Self { last, step, bytes } = self;
@@ -70,7 +73,7 @@ impl Encoder {
 }
 
 pub fn encode(rows: &[Row]) -> Vec<u8> {
-    let mut encoder = Encoder { bytes: Vec::with_capacity(16 + 5 * rows.len()), ..Encoder::default() };
+    let mut encoder = Encoder::for_rows(rows.len());
     for row in rows {
         encoder.push(row);
     }

@@ -21,9 +21,11 @@ use super::rows::Rows;
 use super::servers::{self, Servers, demand};
 use crate::metering::names::split_series;
 use crate::metering::record::{Record, RecordReader, RecordWriter, STREAM};
-use crate::runtime::{Backoff, Rejected, Run, Stage};
+use crate::runtime::{Backoff, Pull, Rejected, Run, Stage};
 
-const RUN_BYTES: u32 = 2 << 20;
+/// A run is sized for the rows that its server asks for, going by the run before, within these bounds.
+const FIRST_RUN_BYTES: usize = 1 << 20;
+const LONGEST_RUN_BYTES: usize = 20 << 20;
 /// How often a router with nothing to send looks whether its server has restarted, or skipped ahead.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -75,40 +77,41 @@ impl Router {
             if let Some(writer) = self.servers.local(server) {
                 writer.opened().await;
             }
-            if let Some(offset) = self.offset_of(server, partition).await {
-                self.feed_from(server, partition, offset).await?;
+            if let Some((offset, run_rows)) = self.position(server, partition).await {
+                self.feed_from(server, partition, offset, run_rows).await?;
             }
             backoff.pause().await;
         }
     }
 
     /// Returns once the server is not where this router expects it to be.
-    async fn feed_from(&self, server: &str, partition: u32, mut offset: u64) -> Result<()> {
-        let mut pull = self.stage.pull(STREAM, partition, offset);
+    async fn feed_from(&self, server: &str, partition: u32, mut offset: u64, run_rows: usize) -> Result<()> {
+        let (mut pull, mut run_bytes) = (self.stage.pull(STREAM, partition, offset), FIRST_RUN_BYTES);
         loop {
             let moved = async {
                 sleep(RECHECK_INTERVAL).await;
-                while self.offset_of(server, partition).await == Some(offset) {
+                while self.position(server, partition).await == Some((offset, run_rows)) {
                     sleep(RECHECK_INTERVAL).await;
                 }
             };
             let run = tokio::select! {
                 () = moved => return Ok(()),
-                run = pull.next(RUN_BYTES) => match run {
+                run = next_run(&mut pull, run_bytes) => match run {
                     // The server will notice, and skip ahead.
                     Err(Error::TooOld(_)) => return Ok(()),
                     run => run?,
                 },
             };
-            if !self.send(server, partition, &run).instrument(run.span.clone()).await? {
+            let Some(rows) = self.send(server, partition, &run).instrument(run.span.clone()).await? else {
                 return Ok(());
-            }
+            };
+            run_bytes = (bytes(&run) * run_rows / rows.max(1)).min(LONGEST_RUN_BYTES);
             offset = run.end();
         }
     }
 
-    /// Says whether the server took the run.
-    async fn send(&self, server: &str, partition: u32, run: &Run) -> Result<bool> {
+    /// The number of rows in the run, or `None` if the server did not take it.
+    async fn send(&self, server: &str, partition: u32, run: &Run) -> Result<Option<usize>> {
         let started = Instant::now();
         let (sharding, routed) = self.route(server, partition, run).await?;
         self.stage.record(routed.count, routed.rows.iter().map(Rows::count).sum(), started.elapsed());
@@ -118,11 +121,14 @@ impl Router {
             partition,
             from_offset: run.offset,
             to_offset: run.end(),
-            stream_bytes: run.records.iter().map(|record| record.len() as u64).sum(),
+            stream_bytes: bytes(run) as u64,
             baskets: Vec::new(),
         };
         let written = self.servers.write(request, routed.rows).await;
-        Ok(written.inspect_err(|status| tracing::debug!(server, "not written: {}", status.message())).is_ok())
+        Ok(written
+            .inspect_err(|status| tracing::debug!(server, "not written: {}", status.message()))
+            .ok()
+            .map(|()| routed.count))
     }
 
     async fn route(&self, server: &str, partition: u32, run: &Run) -> Result<(Arc<Sharding>, Routed)> {
@@ -152,12 +158,26 @@ impl Router {
         }
     }
 
-    /// Also makes sure that this process's config is no older than the server's.
-    async fn offset_of(&self, server: &str, partition: u32) -> Option<u64> {
-        let ledger = self.servers.report(demand(server, &[], Duration::ZERO), false).await.ok()?.ledger?;
+    /// The server's offset, and how many rows it likes in a run. This process's config is then no older than its.
+    async fn position(&self, server: &str, partition: u32) -> Option<(u64, usize)> {
+        let report = self.servers.report(demand(server, &[], Duration::ZERO), false).await.ok()?;
+        let ledger = report.ledger?;
         self.servers.directory.at_least(ledger.config_version).await.ok()?;
-        Some(ledger::offset(&ledger.offsets, partition as usize))
+        Some((ledger::offset(&ledger.offsets, partition as usize), report.run_rows as usize))
     }
+}
+
+/// About `size` bytes of records, if that many are waiting. It may take several fetches.
+async fn next_run(pull: &mut Pull, size: usize) -> Result<Run, Error> {
+    let mut run = pull.next(size as u32).await?;
+    while pull.is_behind() && bytes(&run) < size / 4 * 3 {
+        run.records.extend(pull.next((size - bytes(&run)) as u32).await?.records);
+    }
+    Ok(run)
+}
+
+fn bytes(run: &Run) -> usize {
+    run.records.iter().map(Bytes::len).sum()
 }
 
 /// Puts an empty record in the place of each that does not decode, just as analysis skips it whole.

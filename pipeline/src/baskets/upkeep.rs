@@ -114,6 +114,7 @@ impl Tender<'_> {
         let outcome = tokio::select! {
             error = self.session.ended() => Err(error),
             outcome = self.follow() => outcome,
+            outcome = self.watch_store() => outcome,
             outcome = self.sync() => outcome,
             outcome = self.tidy() => outcome,
             outcome = transfer::fill(&self.session, servers) => outcome,
@@ -140,7 +141,6 @@ impl Tender<'_> {
             tokio::select! {
                 _ = configs.changed() => {}
                 _ = watch.tick() => {
-                    self.session.check(self.session.current().serial).await?;
                     // Reads go on while the grid is away.
                     if let Err(error) = self.watch_stream(&mut stalls).await {
                         tracing::debug!("cannot tend the stream: {error:#}");
@@ -184,6 +184,13 @@ impl Tender<'_> {
             true
         };
         self.session.change(Vec::new(), 0, always).await.map(drop)
+    }
+
+    async fn watch_store(&self) -> Result<()> {
+        loop {
+            sleep(WATCH_INTERVAL).await;
+            self.session.check(self.session.current().serial).await?;
+        }
     }
 
     async fn watch_stream(&self, stalls: &mut Stalls) -> Result<()> {

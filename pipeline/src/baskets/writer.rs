@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::{Mutex, RwLock};
 use tallygrid_proto::v1::{
     BasketDemand, BasketLedger, BasketServerReport, ReadBasketRequest, ReadBasketResponse, WriteBasketsRequest,
@@ -24,6 +24,8 @@ use crate::runtime::Stage;
 const SYNC_BYTES: u64 = 128 << 20;
 /// The least that a row counts for, so that the rows in memory are bounded however tightly the stream packs them.
 const ROW_BYTES: u64 = 24;
+/// A database that takes longer to give its serial counts as away.
+const STORE_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// How long a write waits for the server to adopt the config that it was routed by.
 const ADOPTION_WAIT: Duration = Duration::from_secs(1);
@@ -72,7 +74,8 @@ impl Writer {
             session.sync().await.map_err(unavailable)?;
         }
         let durable = Some(BasketLedger::clone(&session.durable.read()));
-        Ok(BasketServerReport { away: String::new(), ledger, durable, free_bytes: session.store.free_bytes() })
+        let (free_bytes, run_rows) = (session.store.free_bytes(), session.store.run_rows());
+        Ok(BasketServerReport { away: String::new(), ledger, durable, free_bytes, run_rows })
     }
 
     /// Stores a run, if it is the next one and was routed by the server's own version of the config. That check is
@@ -108,7 +111,7 @@ impl Writer {
             let cause = if taken(&before).is_some() { "it has yet to copy some rows" } else { "it lacks the basket" };
             return Err(Status::unavailable(cause));
         }
-        let page = session.store.read(&basket, after, series).await.map_err(unavailable)?;
+        let page = session.until_ended(session.store.read(&basket, after, series)).await.map_err(unavailable)?;
         // The basket may have been dropped during the read, or the database restored before it.
         session.check(before.serial).await.map_err(unavailable)?;
         let is_still_held = taken(&session.current()) == taken(&before);
@@ -184,13 +187,15 @@ impl Session {
         Ok(())
     }
 
-    /// Fails, and ends the session, if the database no longer has the write with this serial.
+    /// Fails, and ends the session, if the database hangs, or no longer has the write with this serial.
     pub async fn check(&self, serial: u64) -> Result<()> {
-        let checked = self.store.serial().await.and_then(|stored| {
+        let checked = async {
+            let stored =
+                timeout(STORE_PATIENCE, self.store.serial()).await.context("the database does not answer")??;
             ensure!(stored.is_none_or(|stored| stored >= serial), "the database has gone back to an earlier state");
             Ok(())
-        });
-        checked.inspect_err(|error| self.end(error))
+        };
+        checked.await.inspect_err(|error| self.end(error))
     }
 
     /// Waits for the session to break, and says why.
@@ -206,11 +211,19 @@ impl Session {
 
     /// Ends the session unless `work` succeeds: if it fails or is dropped, only the store knows what it holds.
     async fn vital(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
-        ensure!(!self.broken.is_cancelled(), "its store is being opened again");
         let cut_off = self.broken.clone().drop_guard();
-        work.await.inspect_err(|error| self.end(error))?;
+        self.until_ended(work).await.inspect_err(|error| self.end(error))?;
         cut_off.disarm();
         Ok(())
+    }
+
+    /// Keeps a database that hangs from holding its callers.
+    async fn until_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            cause = self.ended() => Err(cause),
+            outcome = work => outcome,
+        }
     }
 
     /// The ledger once it meets the demand, or when the wait is over.

@@ -103,6 +103,11 @@ impl Pull {
         }
     }
 
+    /// Whether the last fetch left records waiting.
+    pub fn is_behind(&self) -> bool {
+        self.next_offset < self.position.end_offset.load(Relaxed)
+    }
+
     /// The partition, for moving a hold.
     pub fn partition(&self) -> &Partition {
         &self.position.partition

@@ -20,6 +20,9 @@ use crate::metering::names::split_series;
 use crate::metering::row::Row;
 use crate::store::{ClickHouse, ClickHouseUrl};
 
+/// Each insert makes a part that the server must merge later, so they are few and large.
+const RUN_ROWS: u32 = 400_000;
+
 const LEDGER_TABLE: &str = "
     CREATE TABLE IF NOT EXISTS tallygrid_ledger (one UInt8, serial UInt64, ledger String)
     ENGINE = ReplacingMergeTree(serial) ORDER BY one";
@@ -28,6 +31,7 @@ const COLUMNS: &str = "
     meter String, quantity String, unix_time Int64, millionths Int64, stream_offset UInt64, ordinal UInt32,
     load UInt32, seconds UInt32, kind String, time DateTime ALIAS toDateTime(unix_time)";
 const KEY: &str = "meter, quantity, unix_time, stream_offset, ordinal";
+const TYPICAL_LINE_BYTES: usize = 96;
 /// Keeps a query that names them well under the size that the server parses.
 const SERIES_PER_QUERY: usize = 2000;
 
@@ -68,6 +72,7 @@ impl Store for Tables {
     async fn write(&self, rows: Vec<Rows>, ledger: &BasketLedger) -> Result<()> {
         let insert = async |rows: &Rows| {
             let mut body = format!("INSERT INTO {} FORMAT RowBinary\n", quoted('`', &rows.basket)).into_bytes();
+            body.reserve(rows.count() * TYPICAL_LINE_BYTES);
             table::lines(rows).for_each(|line| put_line(&line, &mut body));
             self.0.run(body).await
         };
@@ -100,6 +105,10 @@ impl Store for Tables {
             }
         }
         Ok(page.finish(false))
+    }
+
+    fn run_rows(&self) -> u32 {
+        RUN_ROWS
     }
 
     async fn serial(&self) -> Result<Option<u64>> {

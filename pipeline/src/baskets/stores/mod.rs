@@ -15,9 +15,6 @@ use tallygrid_proto::v1::{BasketLedger, ReadBasketResponse, SeriesRows};
 use super::rows::Rows;
 use crate::store::StoreUrl;
 
-/// A page ends with the series that takes it past this.
-const PAGE_BYTES: usize = 1 << 20;
-
 /// One writer's use of a database. After any error the writer opens the store afresh, and goes on from its ledger.
 #[tonic::async_trait]
 pub trait Store: Send + Sync {
@@ -51,6 +48,9 @@ pub trait Store: Send + Sync {
         Ok(None)
     }
 
+    /// The size of write that suits it, when there is a backlog.
+    fn run_rows(&self) -> u32;
+
     fn free_bytes(&self) -> Option<u64> {
         None
     }
@@ -65,14 +65,14 @@ pub async fn open(url: &StoreUrl) -> Result<(Arc<dyn Store>, Option<BasketLedger
     }
 }
 
-/// The answer to a read, as it fills.
+/// The answer to a read, as it fills. It ends with the series that takes it past `BYTES`.
 #[derive(Default)]
-struct Page {
+struct Page<const BYTES: usize> {
     series: Vec<SeriesRows>,
     bytes: usize,
 }
 
-impl Page {
+impl<const BYTES: usize> Page<BYTES> {
     fn push(&mut self, series: String, rows: Vec<u8>) {
         if !rows.is_empty() {
             self.bytes += series.len() + rows.len();
@@ -81,7 +81,7 @@ impl Page {
     }
 
     fn is_full(&self) -> bool {
-        self.bytes >= PAGE_BYTES
+        self.bytes >= BYTES
     }
 
     /// `cut` says that the store stopped short of the end for a reason of its own.

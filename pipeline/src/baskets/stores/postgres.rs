@@ -24,6 +24,9 @@ const MICROS: i64 = 1_000_000;
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const COPY_MESSAGE_BYTES: usize = 64 << 10;
 
+/// Enough to make the commit a small part of a write.
+const RUN_ROWS: u32 = 200_000;
+
 const LEDGER_TABLE: &str = "
     CREATE TABLE IF NOT EXISTS tallygrid_ledger (one boolean PRIMARY KEY, serial bigint NOT NULL, ledger bytea);
     INSERT INTO tallygrid_ledger VALUES (true, 0, NULL) ON CONFLICT DO NOTHING";
@@ -38,17 +41,19 @@ const ORDER: &str = "ORDER BY meter, quantity, time, stream_offset, ordinal";
 struct Postgres {
     writer: Mutex<Client>,
     reader: Client,
+    /// Asks for the serial, and so must never queue behind a long read.
+    watcher: Client,
 }
 
 pub async fn open(url: &PostgresUrl) -> Result<(Arc<dyn Store>, Option<BasketLedger>)> {
-    let (writer, reader) = (url.connect().await?, url.connect().await?);
+    let (writer, reader, watcher) = tokio::try_join!(url.connect(), url.connect(), url.connect())?;
     writer.batch_execute(LEDGER_TABLE).await?;
     // Statistics lag far behind a table that is being loaded, and then suggest reading all of it.
     reader.batch_execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off").await?;
     // The lock waits for the last commit of a writer that has died.
     let stored = writer.query_one("SELECT ledger FROM tallygrid_ledger FOR UPDATE", &[]).await?;
     let ledger = stored.try_get::<_, Option<&[u8]>>(0)?.map(BasketLedger::decode).transpose()?;
-    Ok((Arc::new(Postgres { writer: writer.into(), reader }), ledger))
+    Ok((Arc::new(Postgres { writer: writer.into(), reader, watcher }), ledger))
 }
 
 #[tonic::async_trait]
@@ -110,8 +115,12 @@ impl Store for Postgres {
         gather(self.reader.query_raw(&query, bounds).await?, last.is_some()).await
     }
 
+    fn run_rows(&self) -> u32 {
+        RUN_ROWS
+    }
+
     async fn serial(&self) -> Result<Option<u64>> {
-        let stored = self.reader.query_one("SELECT serial FROM tallygrid_ledger", &[]).await?;
+        let stored = self.watcher.query_one("SELECT serial FROM tallygrid_ledger", &[]).await?;
         Ok(Some(stored.try_get::<_, i64>(0)?.cast_unsigned()))
     }
 }

@@ -11,6 +11,8 @@ use crate::metering::row::{Row, RowKind};
 
 /// One page of a scan takes about this many rows from the database.
 pub const SCAN_ROWS: usize = 100_000;
+/// Large, since the database has done the work for all that a full page leaves out.
+const PAGE_BYTES: usize = 16 << 20;
 
 /// A line of a table. Its key is its meter, quantity, time, offset and ordinal.
 pub struct Line<'a> {
@@ -38,7 +40,7 @@ pub fn kind(name: &str) -> Result<RowKind> {
 /// Gathers lines, in the order of their key, into a page.
 #[derive(Default)]
 pub struct Gather {
-    page: Page,
+    page: Page<PAGE_BYTES>,
     meter: String,
     quantity: String,
     rows: Vec<Row>,

@@ -109,3 +109,18 @@ async fn a_server_that_is_lost_for_good_is_rebuilt_on_the_others() -> Result<()>
     cluster.kill(3).await?;
     Ok(feed.check().await?)
 }
+
+#[tokio::test]
+async fn reads_go_round_a_database_that_hangs() -> Result<()> {
+    let database = Database::clickhouse().await?;
+    let cluster = services(&[PAIR[0], &["router", "writer", "--store", database.url()]]).start().await?;
+    let feed = Feed::of(&cluster, 100);
+    feed.hours([0, 24]).await?;
+    feed.stored().await;
+    database.freeze()?;
+    feed.check().await?;
+    let is_away = |servers: Vec<Vec<String>>| servers.iter().any(|server| server[7].starts_with("away"));
+    eventually("the server says that it is away", async || baskets(&cluster, 2, "servers").await.is_ok_and(is_away))
+        .await;
+    Ok(())
+}

@@ -95,3 +95,31 @@ async fn a_pinned_city_is_a_table_on_its_own_server_and_a_meter_that_moved_is_re
     assert_eq!(lines("2025-01-2025-12-Cádiz-0").await?, "meter-0 2025-01-01 00:00:00 120007");
     Ok(())
 }
+
+#[tokio::test]
+async fn a_copy_is_not_removed_while_the_one_that_stays_lacks_a_row() -> Result<()> {
+    let database = Database::postgres().await?;
+    let servers = ["router", "writer", "--server-name", "a", "--store", "rocksdb:baskets", "--store", database.url()];
+    let cluster = services(&[&servers]).start().await?;
+    baskets(&cluster, 2, "set --baskets 1").await?;
+    let feed = Feed::of(&cluster, 10);
+    feed.hour(0).await?;
+    feed.stored().await;
+
+    let sql = database.url().parse::<PostgresUrl>()?.connect().await?;
+    let table = "\"2024-01-2024-12-0\"";
+    let which = format!("FROM {table} WHERE meter = 'meter-7' AND ordinal = 1");
+    sql.batch_execute(&format!("CREATE TABLE taken AS SELECT * {which}; DELETE {which}")).await?;
+    baskets(&cluster, 2, "set --copies 1").await?;
+    baskets(&cluster, 2, "drain a").await?;
+    let log = || std::fs::read_to_string(cluster.log(2)).unwrap_or_default();
+    eventually("the difference is found", async || log().contains("the copies on a and a-postgres differ")).await;
+    assert_eq!(baskets(&cluster, 2, "list").await?.iter().filter(|copy| copy[2] == "leaving").count(), 1);
+
+    sql.batch_execute(&format!("INSERT INTO {table} SELECT * FROM taken")).await?;
+    assert_eq!(settled(&cluster, 2).await?, BTreeMap::from([("a-postgres".into(), feed.rows())]));
+    baskets(&cluster, 2, "rebuild a").await?;
+    feed.hour(1).await?;
+    feed.trimmed().await?;
+    Ok(feed.check().await?)
+}

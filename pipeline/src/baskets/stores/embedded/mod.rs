@@ -25,12 +25,15 @@ use buffer::Buffer;
 use files::Files;
 use segment::{Segment, least, take};
 
+/// Few, since reads of a basket wait while its share is added.
+const RUN_ROWS: u32 = 40_000;
 /// While rows arrive, this many segments of like size are merged.
 const MERGE_WIDTH: usize = 6;
 /// At rest, a segment is merged with the smaller ones once they come to this fraction of it.
 const SETTLED_RATIO: u64 = 16;
 /// Shorter runs are encoded afresh when they are merged, which saves about 15 bytes on each.
 const SHORT_RUN_BYTES: usize = 128;
+const PAGE_BYTES: usize = 1 << 20;
 /// The most series that one page of a scan takes from a buffer.
 const BUFFERED_SERIES: usize = 16_384;
 
@@ -109,6 +112,10 @@ impl Store for Embedded {
         let tree = self.0.tree(basket)?;
         self.run(move |trees| if only.is_empty() { trees.scan(&tree, &after) } else { trees.find(&tree, &after, only) })
             .await
+    }
+
+    fn run_rows(&self) -> u32 {
+        RUN_ROWS
     }
 
     fn free_bytes(&self) -> Option<u64> {
@@ -217,7 +224,7 @@ impl Trees {
             let buffered: Vec<_> = only.iter().map(|series| tree.buffered(series)).collect();
             (self.files.cursors(&tree.segments, true), buffered)
         };
-        let mut page = Page::default();
+        let mut page = Page::<PAGE_BYTES>::default();
         for (series, buffered) in only.into_iter().zip(buffered) {
             let mut rows = Vec::new();
             for cursor in &mut cursors {
@@ -242,7 +249,7 @@ impl Trees {
         };
         let successor = [after.as_bytes(), &[0]].concat();
         cursors.iter_mut().try_for_each(|cursor| cursor.seek(&successor))?;
-        let (mut page, mut buffered) = (Page::default(), buffered.into_iter().peekable());
+        let (mut page, mut buffered) = (Page::<PAGE_BYTES>::default(), buffered.into_iter().peekable());
         // Past the last of a cut list, the buffers may have series that are not at hand.
         while !page.is_full() && (!cut || buffered.peek().is_some()) {
             let in_buffer = buffered.peek().map(|(series, _)| series.as_bytes());
@@ -272,7 +279,7 @@ impl Tree {
             let rows = self.buffered(series);
             bytes += series.len() + rows.len();
             found.push((series.to_owned(), rows));
-            if found.len() == BUFFERED_SERIES || bytes >= super::PAGE_BYTES {
+            if found.len() == BUFFERED_SERIES || bytes >= PAGE_BYTES {
                 return (found, true);
             }
         }
