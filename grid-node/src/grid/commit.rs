@@ -16,6 +16,7 @@ use super::handle::stopping;
 use crate::layout::GroupId;
 use crate::peer::decode_reply;
 use crate::sequencer::batch::pack;
+use crate::sequencer::commit_command;
 use crate::verdict::Verdict;
 use crate::wire::sequencer_command::Command;
 use crate::wire::{SequencerCommand, Verdicts, call::Body};
@@ -137,8 +138,7 @@ impl Grid {
         let mut packed = Vec::with_capacity(entry.bytes);
         entry.submissions.iter().flat_map(|submission| &submission.batches).for_each(|batch| pack(batch, &mut packed));
         let started = Instant::now();
-        let verdicts =
-            self.propose_to_sequencer(Command::Commit(packed.into())).await.and_then(decode_reply::<Verdicts>);
+        let verdicts = self.propose_to_sequencer(commit_command(packed)).await.and_then(decode_reply::<Verdicts>);
         if let Ok(decided) = &verdicts {
             self.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
             self.metrics.batches.inc_by(decided.verdicts.len() as u64);

@@ -48,7 +48,7 @@ impl<'a> Upkeep<'a> {
     fn new(group: &'a Group, checkpoint_bytes: u64) -> Self {
         let checkpoint_bytes = match group.id {
             // Its checkpoint holds the latest batches over again, so it should be well apart from the next.
-            GroupId::Sequencer => checkpoint_bytes.saturating_mul(4),
+            GroupId::Sequencer => checkpoint_bytes.saturating_mul(2),
             // Its entries are the slowest to replay, byte for byte.
             GroupId::Shard(_) => checkpoint_bytes / 4,
             GroupId::Partition(_) => checkpoint_bytes,

@@ -117,7 +117,7 @@ impl<'a> Batch<'a> {
 }
 
 /// Reads a `Guard`, a `Put` or an `Increment`.
-#[inline]
+#[inline(always)]
 fn read_step(kind: u32, mut message: &[u8]) -> Option<(&[u8], Action<'_>)> {
     let (mut key, mut value, mut number, mut counter): (&[u8], &[u8], _, _) = (&[], &[], 0, false);
     while !message.is_empty() {
@@ -142,7 +142,7 @@ enum Content<'a> {
     Bytes(&'a [u8]),
 }
 
-#[inline]
+#[inline(always)]
 fn next_field<'a>(rest: &mut &'a [u8]) -> Option<(u32, Content<'a>)> {
     const VARINT: u64 = WireType::Varint as u64;
     const DELIMITED: u64 = WireType::LengthDelimited as u64;
@@ -155,7 +155,7 @@ fn next_field<'a>(rest: &mut &'a [u8]) -> Option<(u32, Content<'a>)> {
     Some((u32::try_from(key >> 3).ok()?, content))
 }
 
-#[inline]
+#[inline(always)]
 fn varint(rest: &mut &[u8]) -> Option<u64> {
     match rest.split_first()? {
         (&byte, tail) if byte < 0x80 => {

@@ -13,6 +13,7 @@ use std::io;
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use lz4_flex::{compress_prepend_size, decompress_size_prepended};
 use tallygrid_proto::planted::planted;
 
 pub use batch::{Action, Batch};
@@ -25,6 +26,18 @@ use crate::sessions::{self, Sessions};
 use crate::verdict::{Verdict, mix, reply};
 use crate::wire::sequencer_command::Command;
 use crate::wire::{Chunk, SequencerCommand};
+
+/// Batches repeat each other's keys, so this many of them shrink enough to repay compression on every disk and link.
+const COMPRESSED_ENTRY_BYTES: usize = 64 << 10;
+
+/// The command that commits batches which [`batch::pack`] has joined.
+pub fn commit_command(packed: Vec<u8>) -> Command {
+    let compressed = (packed.len() >= COMPRESSED_ENTRY_BYTES).then(|| compress_prepend_size(&packed));
+    match compressed.filter(|block| block.len() < packed.len() / 4 * 3) {
+        Some(block) => Command::CompressedCommit(block.into()),
+        None => Command::Commit(packed.into()),
+    }
+}
 
 pub struct Sequencer {
     pub log: CommitLog,
@@ -87,6 +100,9 @@ impl Machine for Sequencer {
     fn apply(&mut self, command: Bytes) -> io::Result<Bytes> {
         match decode::<SequencerCommand>(command)?.command.ok_or_else(|| damaged("a command is of an unknown kind"))? {
             Command::Commit(packed) => return Ok(self.commit(&packed)),
+            Command::CompressedCommit(block) => {
+                return Ok(self.commit(&decompress_size_prepended(&block).map_err(damaged)?));
+            }
             Command::OpenSession(session) => self.sessions.open(session),
             Command::Delivered(shards) => {
                 (0..).zip(shards.versions).for_each(|(shard, version)| self.log.delivered(shard, version))

@@ -28,7 +28,7 @@ fn apply(sequencer: &mut Sequencer, command: Command) -> Vec<Verdict> {
 fn packed(batches: impl IntoIterator<Item = Vec<u8>>) -> Command {
     let mut packed = Vec::new();
     batches.into_iter().for_each(|batch| batch::pack(&batch, &mut packed));
-    Command::Commit(packed.into())
+    commit_command(packed)
 }
 
 fn opened(limits: Limits) -> Sequencer {

@@ -1,6 +1,6 @@
 use std::borrow::Borrow;
 use std::cmp::Ordering;
-use std::hash::{Hash, Hasher};
+
 use std::ops::Deref;
 
 /// Enough for a UUID, and with the length and the tag it makes 40 bytes.
@@ -70,12 +70,6 @@ impl PartialEq for SmallBytes {
 }
 
 impl Eq for SmallBytes {}
-
-impl Hash for SmallBytes {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (**self).hash(state);
-    }
-}
 
 #[cfg(test)]
 mod tests {

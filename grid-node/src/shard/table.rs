@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::ops::Bound::{Included, Unbounded};
 
-use foldhash::HashSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::small_bytes::SmallBytes;
@@ -46,7 +45,8 @@ pub struct Table<C> {
     rows: BTreeMap<SmallBytes, C>,
     /// Oldest run first.
     undos: VecDeque<Undo<C>>,
-    unsaved: HashSet<SmallBytes>,
+    /// The keys of each run since the last checkpoint, one run after another.
+    unsaved: Vec<SmallBytes>,
 }
 
 /// The rows of a part of a range, and the key at which the rest begins.
@@ -57,7 +57,7 @@ pub struct Page<'a, C> {
 
 impl<C> Default for Table<C> {
     fn default() -> Self {
-        Self { rows: BTreeMap::new(), undos: VecDeque::new(), unsaved: HashSet::default() }
+        Self { rows: BTreeMap::new(), undos: VecDeque::new(), unsaved: Vec::new() }
     }
 }
 
@@ -83,7 +83,7 @@ impl<C: Content> Table<C> {
                 }
             };
             bytes += size_of::<(SmallBytes, Option<C>)>() + key.len() + before.as_ref().map_or(0, len);
-            self.unsaved.insert(key.clone());
+            self.unsaved.push(key.clone());
             undo.push((key, before));
         }
         self.undos.push_back(undo);
@@ -143,8 +143,9 @@ impl<C: Content> Table<C> {
 
     pub fn write_changes(&mut self, row_kind: u8, changes: &mut Changes) {
         // Sorted, both look-ups here and RocksDB's inserts find their places in cache.
-        let mut keys: Vec<SmallBytes> = std::mem::take(&mut self.unsaved).into_iter().collect();
-        keys.sort_unstable();
+        let mut keys = std::mem::take(&mut self.unsaved);
+        keys.sort();
+        keys.dedup();
         for key in keys {
             match self.rows.get(&key) {
                 Some(content) => content.with_bytes(|bytes| changes.put(&[&[row_kind], &key], bytes)),
