@@ -1,5 +1,6 @@
 //! `tallygrid bench`: a load generator that checks its own totals.
 
+mod readings;
 mod unary;
 mod workload;
 
@@ -40,6 +41,13 @@ pub enum Command {
         /// Counters in each read
         #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=TOTALS_PER_BATCH as i64))]
         keys: u32,
+    },
+    /// On an empty system, feed readings at a steady rate, and time their totals and two queries meanwhile
+    Readings {
+        #[arg(long, default_value_t = 500_000, value_parser = value_parser!(u32).range(1..=10_000_000))]
+        per_second: u32,
+        #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..=300))]
+        seconds: u32,
     },
 }
 
@@ -99,15 +107,17 @@ impl Run {
 
     fn report(&self, global: &Global) -> anyhow::Result<()> {
         let (seconds, calls) = (self.started.get().elapsed().as_secs_f64(), self.turns.get());
-        let milliseconds = |quantile| {
-            Cell::number(format!("{:.3}", self.microseconds.borrow().value_at_quantile(quantile) as f64 / 1e3))
-        };
+        let milliseconds = |quantile| milliseconds(&self.microseconds.borrow(), quantile);
         let mut rows = global.rows(&["per_second", "p50_ms", "p99_ms", "calls", "seconds"]);
         let (rate, seconds) =
             (Cell::number(format!("{:.0}", calls as f64 / seconds)), Cell::number(format!("{seconds:.2}")));
         rows.write([rate, milliseconds(0.5), milliseconds(0.99), Cell::number(calls), seconds])?;
         rows.finish()
     }
+}
+
+fn milliseconds(microseconds: &Histogram<u64>, quantile: f64) -> Cell<'static> {
+    Cell::number(format!("{:.3}", microseconds.value_at_quantile(quantile) as f64 / 1e3))
 }
 
 pub fn run(command: Command, global: &Global) -> anyhow::Result<()> {
@@ -118,6 +128,7 @@ pub fn run(command: Command, global: &Global) -> anyhow::Result<()> {
             match command {
                 Command::Batch { load, depth, unary } => batches(&load, depth, unary, global).await,
                 Command::Read { load, keys } => reads(&load, keys as usize, global).await,
+                Command::Readings { per_second, seconds } => readings::run(per_second, seconds, global).await,
             }
         })
     })

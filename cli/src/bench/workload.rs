@@ -8,7 +8,7 @@ use jiff::civil::date;
 use tallygrid_client::Batch;
 
 const METERS: usize = 100_000;
-const LEVELS: [(char, usize); 3] = [('g', 1000), ('d', 100), ('c', 10)];
+pub const LEVELS: [(char, usize); 3] = [('g', 1000), ('d', 100), ('c', 10)];
 const PERIOD_FORMATS: [&str; 4] = ["%F", "%G-W%V", "%Y-%m", "%Y"];
 /// After this many days of readings the calendar starts again.
 const DAYS: usize = 366;
@@ -24,7 +24,7 @@ type Level = Vec<[String; PERIOD_FORMATS.len()]>;
 pub struct Workload {
     prefix: String,
     /// Each meter's number and key, in the order of their turns.
-    meters: Vec<(usize, String)>,
+    pub meters: Vec<(usize, String)>,
     days: Vec<OnceLock<[Level; LEVELS.len()]>>,
 }
 

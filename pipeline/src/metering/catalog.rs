@@ -7,6 +7,7 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use tallygrid_client::{Batch, Client, Error, KeyRange};
 use tallygrid_proto::v1::{DictionaryChange, TotalsLayout};
 use tokio::sync::{Mutex, watch};
+use tokio::task::block_in_place;
 use tonic::Status;
 
 use super::calendar::{Calendar, Window};
@@ -40,7 +41,8 @@ impl Catalog {
 
     /// This process's copy, which may be behind.
     pub fn dictionary(&self) -> RwLockReadGuard<'_, Dictionary> {
-        self.dictionary.read()
+        // This kind of read does not queue behind a writer, who may be waiting for a long query.
+        self.dictionary.read_recursive()
     }
 
     /// Returns once the copy holds a change after this one.
@@ -69,8 +71,7 @@ impl Catalog {
         let (version, changes) = self.grid.list_values(&newer(0)).await?;
         for (_, change) in changes {
             let change = stored::decode(&change)?;
-            self.dictionary.write().apply(change);
-            tokio::task::yield_now().await;
+            block_in_place(|| self.dictionary.write().apply(change));
         }
         self.newest.send_replace(self.dictionary().change());
         Ok(version)

@@ -198,3 +198,35 @@ fn add_new<'a>(names: &mut Vec<String>, more: impl IntoIterator<Item = &'a Strin
     let mut known: HashSet<String> = names.iter().cloned().collect();
     names.extend(more.into_iter().filter(|name| known.insert(name.to_string())).cloned());
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn change(from: Option<i64>, cells: &[(&str, &str)]) -> DictionaryChange {
+        let (columns, cells) = cells.iter().map(|(column, cell)| (column.to_string(), cell.to_string())).unzip();
+        DictionaryChange { columns, rows: vec![DictionaryRow { meter: "m".into(), from, cells }], ..Default::default() }
+    }
+
+    #[test]
+    fn each_column_holds_from_its_date_and_every_change_can_be_looked_back_at() {
+        let mut dictionary = Dictionary::default();
+        dictionary.apply(change(Some(10), &[("group", "G1"), ("city", "Oslo")]));
+        dictionary.apply(change(Some(30), &[("group", "G2"), (QUANTITY, "kWh")]));
+        dictionary.apply(change(Some(10), &[("city", "Lima")]));
+        dictionary.apply(change(Some(40), &[("group", "")]));
+
+        let place = |change, time| {
+            let enriched = dictionary.enrich([names::series("m", "own label")], change);
+            let MeterPlacement { members, quantity, .. } = placement_at(&enriched.profiles[0], time);
+            format!("{} {quantity}", members.join(" "))
+        };
+        assert_eq!(place(4, 9), "unassigned unassigned own label");
+        assert_eq!(place(4, 10), "G1 Lima own label");
+        assert_eq!(place(4, 30), "G2 Lima kWh");
+        assert_eq!(place(4, 40), "unassigned Lima kWh");
+        assert_eq!(place(2, 40), "G2 Oslo kWh");
+        assert!(dictionary.changes_after(0).all_meters);
+        assert_eq!(dictionary.changes_after(3).meters, ["m"]);
+    }
+}
