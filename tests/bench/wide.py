@@ -5,19 +5,15 @@ import contextlib
 import os
 import random
 import re
-import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
-from tallygrid.v1 import grid_pb2, metering_pb2
+from tallygrid.v1 import grid_pb2
 from tallygrid.v1.grid_pb2_grpc import GridServiceStub
-from tallygrid.v1.metering_pb2_grpc import MeteringServiceStub
 
-import workload
-from common import check_total, quantile
+from common import check_total
 from shapes import Shape
 from system import System, running
 
@@ -73,91 +69,14 @@ def sizes(binary: Path) -> Figures:
     return against_order(binary, shapes)
 
 
-@contextlib.contextmanager
-def feeding(system: System, shape: Shape, skipped: int, per_second: float) -> Iterator[Callable[[], bool]]:
-    """Pipes a file's rows after the first `skipped` into `ingest` at a set rate. Yields whether it is still going."""
-    done = threading.Event()
-
-    def feed(pipe: int) -> None:
-        with (shape.folder / "readings.csv").open("rb") as file, open(pipe, "wb") as out:
-            out.write(file.readline())
-            row_bytes = len(file.readline())
-            file.seek((skipped - 1) * row_bytes, os.SEEK_CUR)
-            start, sent = time.perf_counter(), 0
-            while not done.is_set() and (rows := file.read(10_000 * row_bytes)):
-                out.write(rows)
-                sent += 10_000
-                time.sleep(max(0, start + sent / per_second - time.perf_counter()))
-            print(f"(fed {sent / (time.perf_counter() - start):,.0f} readings a second)")
-
-    output, pipe = os.pipe()
-    with subprocess.Popen(system.command("ingest", "-"), stdin=output, stdout=subprocess.DEVNULL):
-        os.close(output)
-        feeder = threading.Thread(target=feed, args=[pipe])
-        feeder.start()
-        try:
-            yield feeder.is_alive
-        finally:
-            done.set()
-            feeder.join()
-
-
 def latency(binary: Path) -> Figures:
-    """Through a plain Python stub, while further readings arrive at half the rate of a full load."""
-    longer = Shape(rounds=1000)
-    longer.write()
+    """While readings arrive at half the rate of a full load."""
     with loaded(binary, IN_ORDER) as (_, full_rate):
         pass
-    with running(binary, 1, longer.folder / "meters.csv") as system:
-        stub = MeteringServiceStub(grpc.insecure_channel(system.addresses[0]))
-        probes = [metering_pb2.MeterRow(meter=name, cells=[name]) for name in ("live", "year")]
-        stub.ImportMeters(metering_pb2.ImportMetersRequest(columns=["group"], rows=probes))
-
-        def send(meter: str, seconds: int, value: int) -> None:
-            reading = metering_pb2.Reading(meter=meter, time=workload.stamp(workload.START + seconds), value=str(value))
-            stub.Ingest(metering_pb2.IngestRequest(readings=[reading]))
-
-        def totals(member: str, window: str) -> list[str]:
-            pages = stub.Rollup(metering_pb2.RollupRequest(level="group", window=window, member=member))
-            return [total.total for page in pages for total in page.totals]
-
-        for day in range(367):
-            send("year", day * 86400, day)
-        send("live", 0, 1000)
-        with feeding(system, longer, 0, float("inf")):
-            time.sleep(1.5 * IN_ORDER.readings / full_rate)
-        stub.CatchUp(metering_pb2.CatchUpRequest())
-        ids = [line.partition(",")[0] for line in (longer.folder / "meters.csv").read_text().splitlines()[1:]]
-
-        def month(meter: str) -> int:
-            pages = stub.ListReadings(metering_pb2.ListReadingsRequest(meter=meter, to="2024-02-01"))
-            return sum(len(page.readings) for page in pages)
-
-        rounds_stored = month(ids[0])
-        print(f"({rounds_stored * longer.meters:,} readings stored)")
-        times: dict[str, list[float]] = {}
-
-        @contextlib.contextmanager
-        def timed(name: str) -> Iterator[None]:
-            start = time.perf_counter()
-            yield
-            times.setdefault(name, []).append((time.perf_counter() - start) * 1e3)
-
-        with feeding(system, longer, (rounds_stored - 1) * longer.meters, full_rate / 2) as is_feeding:
-            time.sleep(2)
-            for turn in range(1, 401):
-                send("live", turn * 60, 1000 + turn)
-                with timed("From a reading's acknowledgement to its total"):
-                    while totals("live", "year") != [str(turn)]:
-                        time.sleep(0.002)
-                with timed("A member's year of daily totals"):
-                    check_total("the year's query", len(totals("year", "day")), 366)
-                with timed("One meter's month"):
-                    check_total("the month's query", month(random.choice(ids)) >= rounds_stored - 1, True)
-                if not is_feeding():
-                    break
-        for name, taken in times.items():
-            yield name, f"p50 {quantile(taken, 0.5):.1f} ms, p99 {quantile(taken, 0.99):.1f} ms of {len(taken)}"
+    with running(binary, 1) as system:
+        for row in system.run("bench", "readings", "--per-second", f"{full_rate / 2:.0f}", "--seconds", "30"):
+            load = f"at {int(row['readings_per_second']):,} readings a second"
+            yield f"{row['measure'].capitalize()}, {load}", f"p50 {row['p50_ms']} ms, p99 {row['p99_ms']} ms"
 
 
 def counters(binary: Path) -> Figures:
