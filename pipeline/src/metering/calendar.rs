@@ -16,7 +16,7 @@ pub const DAY: i64 = 24 * HOUR;
 pub const EARLIEST: i64 = -2_208_988_800;
 
 /// The years 1000 to 8999, whose periods have labels that sort, and neighbours that exist.
-const TIMES: Range<i64> = -30_610_224_000..221_845_392_000;
+pub const TIMES: Range<i64> = -30_610_224_000..221_845_392_000;
 const FIXED_SECONDS: std::ops::RangeInclusive<i64> = 5 * MINUTE..=366 * DAY;
 const UNITS: [(char, i64); 3] = [('d', DAY), ('h', HOUR), ('m', MINUTE)];
 

@@ -16,7 +16,10 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use prost::encoding::{decode_varint, encode_varint};
 
+use super::calendar::{EARLIEST, TIMES};
+use super::decimal;
 use super::row::{Row, RowKind};
+use super::rules::SILENCE_SECONDS;
 
 pub const STREAM: &str = "readings";
 
@@ -81,6 +84,7 @@ impl<'a> RecordReader<'a> {
         let load = decode_varint(&mut rest)?.try_into()?;
         let names_bytes = decode_varint(&mut rest)? as usize;
         let (names, rest) = rest.split_at_checked(names_bytes).context("a record is cut short")?;
+        ensure!(!names.contains(&0), "a record has a name with a NUL");
         Ok(Self { names: str::from_utf8(names)?, rest, rows: Vec::new(), last: Row { offset, load, ..Row::default() } })
     }
 
@@ -102,9 +106,10 @@ impl<'a> RecordReader<'a> {
             self.last.seconds = (tag >> KIND_BITS) as u32;
             decode_difference(&mut self.last.time, &mut self.rest)?;
             decode_difference(&mut self.last.value, &mut self.rest)?;
+            ensure!(is_possible(&self.last, self.rows.last()), "a record has a row that ingest would refuse");
             self.rows.push(self.last);
         }
-        ensure!(!self.rows.is_empty(), "a record has a series without rows");
+        ensure!(!self.rows.is_empty() && !series.is_empty(), "a record has a series without rows or a name");
         Ok(Some((series, &self.rows)))
     }
 }
@@ -135,6 +140,15 @@ impl<'a> Record<'a> {
     pub fn rows(&self) -> usize {
         self.rows.len()
     }
+}
+
+/// Anyone can append to a stream, and later stages rely on these bounds.
+#[inline]
+fn is_possible(row: &Row, previous: Option<&Row>) -> bool {
+    (previous.map_or(EARLIEST, |previous| previous.time)..TIMES.end).contains(&row.time)
+        && (-decimal::MAX..=decimal::MAX).contains(&row.value)
+        && i64::from(row.seconds) <= SILENCE_SECONDS
+        && !matches!((row.kind, row.seconds), (RowKind::Register, 1..) | (RowKind::Interval, 0))
 }
 
 #[inline]
@@ -170,5 +184,22 @@ mod tests {
         assert_eq!(reader.next_series().unwrap(), Some(("b", &second[..])));
         assert_eq!(reader.next_series().unwrap(), None);
         assert!(RecordReader::new(&record[..8], 9).unwrap().next_series().is_err());
+    }
+
+    #[test]
+    fn a_record_that_ingest_could_not_have_written_does_not_decode() {
+        let decodes = |series: &str, rows: &[Row]| {
+            let mut writer = RecordWriter::default();
+            writer.push(series, rows);
+            Record::decode(&writer.finish(0), 0).is_ok()
+        };
+        let row = Row::default();
+        assert!(decodes("m", &[row]) && !decodes("", &[row]) && !decodes("m\0", &[row]));
+        assert!(!decodes("m", &[row, Row { time: -1, ..row }]));
+        for odd in
+            [Row { time: i64::MAX, ..row }, Row { value: i64::MIN, ..row }, Row { kind: RowKind::Interval, ..row }]
+        {
+            assert!(!decodes("m", &[odd]), "{odd:?}");
+        }
     }
 }
