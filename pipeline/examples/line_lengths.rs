@@ -20,7 +20,7 @@ async fn main() -> Result<()> {
 }
 
 /// Starts again from the top after any error, and in another process after this one's death.
-async fn count(stage: Stage, grid: Client, partition: u32) -> Result<()> {
+pub async fn count(stage: Stage, grid: Client, partition: u32) -> Result<()> {
     let offset_key = format!("lines/offset/{partition}");
     let (mut version, offset) = grid.get(&offset_key).await?;
     let offset = offset.map_or(Ok(0), |bytes| serde_json::from_slice(&bytes))?;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::future::OptionFuture;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
@@ -94,11 +95,11 @@ where
                     self.idle.push((worker, Instant::now()));
                     return Ok(done);
                 }
-                Some(job) = async { Some(jobs?.next().await) } => match job {
+                Some(job) = OptionFuture::from(jobs.map(Receiver::next)) => match job {
                     Some(job) => self.start(job),
                     None => self.jobs = None,
                 },
-                Some(()) = async { sleep_until(retirement?).await.into() } => drop(self.idle.remove(0)),
+                Some(()) = OptionFuture::from(retirement.map(sleep_until)) => drop(self.idle.remove(0)),
                 else => anyhow::bail!("the stage before {} has stopped", self.stage.name()),
             }
         }

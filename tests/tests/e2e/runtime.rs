@@ -13,6 +13,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::harness::*;
 
+#[allow(dead_code)] // its `main`
+#[path = "../../../pipeline/examples/line_lengths.rs"]
+mod line_lengths;
+
 fn runtime(cluster: &Cluster, instance: &str) -> Runtime {
     Runtime::new(instance, cluster.client(), CancellationToken::new())
 }
@@ -23,7 +27,8 @@ async fn stats(runtime: &Runtime) -> StageStats {
 
 /// The instances that are working on each partition. An entry lasts as long as the task that made it.
 #[derive(Clone, Default)]
-struct Owners(Arc<Mutex<BTreeMap<(u32, String), std::sync::Weak<()>>>>);
+struct Owners(Arc<Mutex<Tasks>>);
+type Tasks = BTreeMap<(u32, String), std::sync::Weak<()>>;
 
 impl Owners {
     fn join(&self, runtime: &Runtime) {
@@ -156,5 +161,22 @@ async fn a_flood_of_bad_messages_leaves_only_the_latest_dead_letters() -> Result
     let (_, letters) = cluster.client().list_values(&KeyRange::prefix("dead-letters/")).await?;
     assert_eq!(letters.len(), 10_000);
     assert!(letters[0].0.ends_with("04000"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_example_counts_each_line_once_even_with_two_owners() -> Result<()> {
+    let cluster = cluster(1).grid_only().start().await?;
+    let (grid, lines) = (cluster.client(), cluster.client().partition("lines", 0));
+    for instance in ["a", "b"] {
+        let (stage, grid) = (runtime(&cluster, instance).stage("line-lengths"), grid.clone());
+        stage.clone().supervise(move || line_lengths::count(stage.clone(), grid.clone(), 0));
+    }
+    for _ in 0..20 {
+        lines.append(vec!["one".into(), "two".into(), "three".into()]).await?;
+    }
+    let is_done = async || grid.get("lines/offset/0").await.is_ok_and(|(_, offset)| offset == Some("60".into()));
+    eventually("every line is counted", is_done).await;
+    assert_eq!(grid.read(&[], &["lines/length/3", "lines/length/5"]).await?.counters, [Some(40), Some(20)]);
     Ok(())
 }
