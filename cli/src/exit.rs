@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use tallygrid_client::Error;
+use tonic::Code;
 
 use crate::output::{ClosedPipe, printable};
 
@@ -22,6 +23,9 @@ pub fn report(result: anyhow::Result<()>) -> u8 {
     let (code, advice) = match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(Error::Unknown(_)) => (OUTCOME_UNKNOWN, ""),
         Some(Error::NoServer(_)) => (NO_SERVER, "\nStart one with `tallygrid up`, or name another with --addr."),
+        Some(Error::Refused(status)) if status.code() == Code::Unimplemented => {
+            (FAILED, "the server does not run the role that this needs. Name one that does with --addr.")
+        }
         _ => (FAILED, ""),
     };
     let message = format!("{error:#}{advice}");

@@ -56,7 +56,7 @@ enum Command {
 struct Selection {
     /// Which ones [default: all]
     names: Vec<String>,
-    /// For each
+    /// For each, or longer until all of its faults have come up
     #[arg(long, default_value = "10s", value_parser = parse_duration)]
     duration: Duration,
     #[arg(long, default_value_t = 1)]
@@ -76,7 +76,12 @@ impl Selection {
         let plan = |scenario: &Scenario| {
             Ok((
                 scenario.name,
-                Plan { duration: self.duration, seed: self.seed, ..Plan::from_options(scenario.options)? },
+                Plan {
+                    duration: self.duration,
+                    every_fault: true,
+                    seed: self.seed,
+                    ..Plan::from_options(scenario.options)?
+                },
             ))
         };
         chosen.into_iter().map(plan).collect()
@@ -91,11 +96,15 @@ struct Binary {
 
 impl Binary {
     fn build(profile: &str, with_bugs: bool) -> Result<Self> {
-        let features = if with_bugs { "tallygrid/planted-bugs" } else { "" };
-        let built = tallygrid_tests::binary(&["--profile", profile, "--features", features])?;
+        let build = |features| tallygrid_tests::binary(&["--profile", profile, "--features", features]);
+        let built = build(if with_bugs { "tallygrid/planted-bugs" } else { "" })?;
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("tallygrid");
         std::fs::copy(&built, &path).with_context(|| format!("cannot copy {}", built.display()))?;
+        if with_bugs {
+            // So that the binary left in the target folder is one without them.
+            build("")?;
+        }
         Ok(Self { path, _folder: folder })
     }
 

@@ -13,8 +13,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::history::Episode;
 use crate::machine::Machine;
-use crate::replicas;
 use crate::workloads::{ANALYSIS_SERVICES, Load};
+use crate::{Plan, replicas};
 
 /// What a node whose data cannot be trusted must tell its operator.
 const REMEDY: &str = "--replace";
@@ -46,12 +46,14 @@ pub enum Kind {
     MinorityPowerLoss,
     Damage,
     Wipe,
+    /// A node is replaced, and one of the cluster's faults strikes while it joins.
+    Replace,
     KillService,
     PauseAnalysis,
 }
 
 impl Kind {
-    const OWN: [(&str, Self); 12] = [
+    const OWN: [(&str, Self); 13] = [
         ("mixed", Self::Mixed),
         ("long-pause", Self::LongPause),
         ("lag", Self::Lag),
@@ -62,6 +64,7 @@ impl Kind {
         ("minority-power-loss", Self::MinorityPowerLoss),
         ("damage", Self::Damage),
         ("wipe", Self::Wipe),
+        ("replace", Self::Replace),
         ("kill-service", Self::KillService),
         ("pause-analysis", Self::PauseAnalysis),
     ];
@@ -80,7 +83,7 @@ impl Kind {
 
     /// Whether the cluster must go on without one of its nodes.
     pub fn needs_three_nodes(self) -> bool {
-        matches!(self, Self::Lag | Self::QuietLag | Self::Damage | Self::Wipe)
+        matches!(self, Self::Lag | Self::QuietLag | Self::Damage | Self::Wipe | Self::Replace)
     }
 }
 
@@ -115,10 +118,12 @@ impl<'a> Nemesis<'a> {
     }
 
     /// Fails if a process stops without cause, or the cluster does not recover.
-    pub async fn run(&mut self, schedule: Schedule<Kind>, duration: Duration) -> Result<()> {
-        for mut round in schedule {
+    pub async fn run(&mut self, plan: &Plan) -> Result<()> {
+        let (kinds, duration) = (plan.fault_kinds()?, plan.duration);
+        let least_rounds = if plan.every_fault { kinds.len() } else { 0 };
+        for (number, mut round) in Schedule::new(plan.seed, &kinds).enumerate() {
             sleep(round.calm).await;
-            if self.load.now() >= duration || self.load.stop.is_cancelled() {
+            if self.load.now() >= duration && number >= least_rounds {
                 break;
             }
             let leader = self.cluster.current_leader().await;
@@ -130,8 +135,9 @@ impl<'a> Nemesis<'a> {
             let episode = Episode { from, to, recovered: self.load.now(), description: description.clone() };
             self.load.history.lock().faults.push(episode);
             recovered.with_context(|| format!("after the fault at {:.1} s ({description})", from.as_secs_f64()))?;
+            self.suspect.take_if(|_| round.kind == Kind::Replace);
         }
-        self.load.stop.run_until_cancelled(sleep(duration.saturating_sub(self.load.now()))).await;
+        sleep(duration.saturating_sub(self.load.now())).await;
         self.recover().await
     }
 
@@ -172,6 +178,15 @@ impl<'a> Nemesis<'a> {
             Kind::PowerLoss => self.cut_power(&cluster.processes().collect::<Vec<_>>(), round).await?,
             Kind::MinorityPowerLoss => self.cut_power(&victims, round).await?,
             Kind::Damage | Kind::Wipe => return self.tamper(victims[0], round).await,
+            Kind::Replace => {
+                // If it is killed before it has joined, it asks to be replaced again.
+                let node = *self.suspect.get_or_insert(victims[0]);
+                cluster.replace(node).await?;
+                self.deeds.push(format!("replace {node}"));
+                sleep(MOMENT.mul_f64(round.random.f64())).await;
+                let (_, kind) = FaultKind::NAMED[round.random.usize(..FaultKind::NAMED.len())];
+                self.inject(round.faults(kind, cluster.size(), leader)).await?;
+            }
             Kind::KillService => self.inject(service.map(Fault::Kill)).await?,
             Kind::PauseAnalysis => {
                 self.pause_with_work_in_hand(cluster.size() + round.random.u32(1..=ANALYSIS_SERVICES)).await?;

@@ -23,6 +23,9 @@ pub struct Plan {
     pub faults: Option<Vec<Kind>>,
     #[arg(long, default_value = "30s", value_parser = parse_duration)]
     pub duration: Duration,
+    /// Go on past the duration until each fault has come up
+    #[arg(long)]
+    pub every_fault: bool,
     /// Fixes the faults and each client's choices, though not how they interleave
     #[arg(long, default_value_t = 1)]
     pub seed: u64,
@@ -77,10 +80,13 @@ impl Display for Plan {
         fn list(items: &[impl Display]) -> String {
             items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
         }
-        let Self { workloads, faults, duration, seed, nodes, clients, rate, checkpoint_bytes } = self;
+        let Self { workloads, faults, duration, every_fault, seed, nodes, clients, rate, checkpoint_bytes } = self;
         write!(f, "--workloads {}", list(workloads))?;
         if let Some(faults) = faults {
             write!(f, " --faults {}", list(faults))?;
+        }
+        if *every_fault {
+            write!(f, " --every-fault")?;
         }
         write!(f, " --duration {}s --seed {seed} --nodes {nodes} --clients {clients}", duration.as_secs_f64())?;
         write!(f, " --rate {rate} --checkpoint-bytes {checkpoint_bytes}")

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tallygrid_cluster::{Cluster, Schedule};
+use tallygrid_cluster::Cluster;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -57,7 +57,7 @@ impl Run<'_> {
         let mut workloads: JoinSet<_> = plan.workloads.iter().map(|workload| workload.run(load.clone())).collect();
 
         let mut nemesis = Nemesis::new(&cluster, &load, plan.checkpoint_bytes);
-        let mut recovery = nemesis.run(Schedule::new(plan.seed, &plan.fault_kinds()?), plan.duration).await;
+        let mut recovery = nemesis.run(plan).await;
         let elections = replicas::terms(&cluster).await.saturating_sub(first_terms);
         load.stop.cancel();
         load.healed.cancel();

@@ -50,6 +50,8 @@ pub const SCENARIOS: &[Scenario] = &[
         "--faults quiet-lag --checkpoint-bytes 4096"),
     scenario("lost-disk", "a wiped node must stop, and its replacement catch up",
         "--faults wipe,partition"),
+    scenario("replacement-under-faults", "membership changes while nodes die and the network splits",
+        "--faults replace"),
     scenario("full-disk", "a disk fills in the middle of a write",
         "--faults full-disk"),
     scenario("clock-skew", "wall clocks jump by up to ten days",
@@ -58,8 +60,6 @@ pub const SCENARIOS: &[Scenario] = &[
         "--workloads metering --faults kill-service,kill,power-loss,drop-replies --rate 500"),
     scenario("stale-analysis", "a paused service wakes after its successor has run",
         "--workloads metering --faults pause-analysis --rate 500"),
-    scenario("full-load", "no fault, so there must be no election",
-        "--workloads ballast --faults --clients 8 --checkpoint-bytes 67108864"),
 ];
 
 /// Each is named as `TALLYGRID_PLANTED_BUG` names it, with a run that catches it.

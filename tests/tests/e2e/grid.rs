@@ -7,7 +7,7 @@ use tallygrid_client::{Batch, Client, KeyRange};
 use tallygrid_cluster::{SEQUENCER, leader_of};
 use tallygrid_proto::transport;
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
-use tallygrid_proto::v1::{CommitRequest, Increment, OpenSessionRequest, ReadRequest};
+use tallygrid_proto::v1::{CommitRequest, Increment, OpenSessionRequest, Put, ReadRequest};
 use tallygrid_tests::replicas;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
@@ -33,6 +33,13 @@ async fn add_one(client: &Client, key: &str) -> Result<u64> {
     let mut batch = Batch::new();
     batch.add(key, 1).put(&format!("{key}/padding"), [0; 500]);
     Ok(client.commit(batch).await?)
+}
+
+/// The first request of a new session.
+async fn increment(client: &Client, key: &str, delta: i64) -> Result<CommitRequest> {
+    let open = |channel| async { GridServiceClient::new(channel).open_session(OpenSessionRequest {}).await };
+    let (session, increments) = (client.call(open).await?.session, vec![Increment { key: key.into(), delta }]);
+    Ok(CommitRequest { session, sequence: 1, increments, ..CommitRequest::default() })
 }
 
 async fn count(client: &Client, key: &str) -> Result<i128> {
@@ -104,6 +111,30 @@ async fn five_nodes_hold_three_replicas_of_each_shard_and_outlive_their_leader()
 }
 
 #[tokio::test]
+async fn a_shard_without_a_quorum_turns_writes_away_once_its_outbox_is_full_and_loses_none() -> Result<()> {
+    let cluster = cluster(5).grid_only().start().await?;
+    let (client, statuses) = (cluster.client(), cluster.statuses(false).await);
+    let shard = statuses.iter().flat_map(|status| &status.replicas).find(|replica| replica.group == "shard-0").unwrap();
+    try_join_all(shard.voters[..2].iter().map(|node| cluster.kill(*node))).await?;
+
+    let put = |number| Put { key: format!("large/{number}"), value: vec![0; 64 << 10].into() };
+    let mut request = CommitRequest { puts: (0..64).map(put).collect(), ..increment(&client, "accepted", 1).await? };
+    eventually("the outbox is full", async || match stub(&cluster, shard.voters[2]).commit(request.clone()).await {
+        Ok(_) => {
+            request.sequence += 1;
+            false
+        }
+        Err(status) => status.code() == Code::ResourceExhausted,
+    })
+    .await;
+
+    cluster.heal().await?;
+    client.call(|channel| async { GridServiceClient::new(channel).commit(request.clone()).await }).await?;
+    assert_eq!(count(&client, "accepted").await?, request.sequence.into());
+    replicas::converge(&cluster).await
+}
+
+#[tokio::test]
 async fn everything_comes_back_from_disk_after_all_nodes_are_killed() -> Result<()> {
     let cluster = grid(3).await?;
     let (client, range) = (cluster.client(), KeyRange::prefix("key/"));
@@ -151,10 +182,7 @@ async fn a_node_behind_the_purged_log_catches_up_with_no_further_write() -> Resu
 async fn a_batch_whose_reply_was_lost_counts_once_after_failover_and_restart() -> Result<()> {
     let cluster = grid(3).await?;
     let (client, leader) = (cluster.client(), cluster.leader().await?);
-    let open = |channel| async { GridServiceClient::new(channel).open_session(OpenSessionRequest {}).await };
-    let increments = vec![Increment { key: "once".into(), delta: 5 }];
-    let request =
-        CommitRequest { session: client.call(open).await?.session, sequence: 1, increments, ..Default::default() };
+    let request = increment(&client, "once", 5).await?;
 
     cluster.inject(Fault::DropReplies { node: leader, share: 1.0 }).await?;
     eventually("the batch commits unheard", async || {
@@ -229,5 +257,24 @@ async fn a_wiped_node_stops_and_names_the_remedy_which_works() -> Result<()> {
     cluster.kill(2).await?;
     add_one(&client, "kept").await?;
     assert_eq!(count(&client, "kept").await?, 2);
+    Ok(())
+}
+
+/// Comparing replicas is worth only as much as their digests.
+#[tokio::test]
+async fn shards_at_one_version_have_the_same_digest_only_if_they_hold_the_same() -> Result<()> {
+    let digest = async |(key, value, delta): (&str, &str, i64)| {
+        let cluster = cluster(1).grid_only().config("shards = 1\npartitions = 1").start().await?;
+        let (client, mut batch) = (cluster.client(), Batch::new());
+        batch.put(key, value).add("n", delta);
+        client.commit(batch).await?;
+        count(&client, "n").await?;
+        let replicas = cluster.status(1, true).await?.replicas;
+        anyhow::Ok(replicas.iter().find(|replica| replica.group == "shard-0").unwrap().digest)
+    };
+    let contents = [("ab", "c", 1), ("ab", "c", 1), ("ax", "c", 1), ("ab", "x", 1), ("a", "bc", 1), ("ab", "c", -1)];
+    let digests = try_join_all(contents.map(digest)).await?;
+    assert_eq!(digests[0], digests[1]);
+    assert!(!digests[2..].contains(&digests[0]), "{digests:?}");
     Ok(())
 }
