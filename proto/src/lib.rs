@@ -12,6 +12,14 @@ pub mod v1 {
     tonic::include_proto!("tallygrid.v1");
 }
 
+/// gRPC's standard health check.
+pub mod health {
+    tonic::include_proto!("grpc.health.v1");
+}
+
+/// Every .proto file, with its comments, as an encoded `FileDescriptorSet`.
+pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+
 /// `CommitStreamRequest` with each batch left encoded, which is the same on the wire. Batches travel like this from the
 /// client's builder to the sequencer's log.
 #[derive(Clone, PartialEq, prost::Message)]

@@ -3,6 +3,7 @@
 mod config;
 mod faults;
 mod roles;
+mod standard;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -160,7 +161,8 @@ impl Process {
         let reachable =
             if bound.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())) } else { bound };
         let address = address.unwrap_or_else(|| reachable.to_string());
-        let routes = RoutesBuilder::default();
+        let mut routes = RoutesBuilder::default();
+        standard::add_services(&mut routes, reachable)?;
         Ok(Self { data: server.data, config, listener, address, stop, routes, node: None, runtime: None })
     }
 
