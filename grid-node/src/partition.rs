@@ -8,6 +8,7 @@ use std::io;
 
 use bytes::Bytes;
 use prost::Message;
+use tallygrid_proto::limits::{RECORD_OVERHEAD_BYTES, STREAM_CAPACITY_BYTES};
 use tallygrid_proto::v1::{AppendRequest, DescribeResponse, HoldRequest, ReleaseRequest};
 use tonic::Status;
 use xxhash_rust::xxh3::xxh3_64;
@@ -19,10 +20,6 @@ use crate::verdict::{Verdict, mix, reply};
 use crate::wire::partition_command::Command;
 use crate::wire::{PartitionCommand, StreamHead};
 
-/// Appends to a stream are turned away while the partition holds this much of it.
-const CAPACITY_BYTES: u64 = 256 << 20;
-/// What a record counts for besides its bytes, so that tiny ones are bounded too.
-const RECORD_OVERHEAD_BYTES: u64 = 64;
 const STREAMS: usize = 1024;
 const CONSUMERS_PER_STREAM: usize = 1024;
 
@@ -56,7 +53,7 @@ pub enum Found {
 
 impl Stream {
     fn append(&mut self, records: Vec<Bytes>, fingerprint: u64) -> Verdict {
-        if self.retained_bytes >= CAPACITY_BYTES {
+        if self.retained_bytes >= STREAM_CAPACITY_BYTES {
             return Verdict::Full;
         }
         let offset = self.head.end;
@@ -140,7 +137,7 @@ impl Partition {
             start_offset: head.start,
             end_offset: head.end,
             retained_bytes: *retained_bytes,
-            capacity_bytes: CAPACITY_BYTES,
+            capacity_bytes: STREAM_CAPACITY_BYTES,
             holds: head.holds.clone(),
         }
     }
@@ -337,7 +334,7 @@ mod tests {
     fn a_full_stream_takes_the_same_append_once_its_slowest_consumer_moves() {
         let mut partition = Partition::default();
         let mut run = |command| apply(&mut partition, command).map_err(|status| status.code());
-        let record = Bytes::from(vec![0; CAPACITY_BYTES as usize / 32]);
+        let record = Bytes::from(vec![0; STREAM_CAPACITY_BYTES as usize / 32]);
         for command in [Command::OpenProducer(1), hold("s", 1, "fast", 0), hold("s", 2, "slow", 0)] {
             run(command).unwrap();
         }

@@ -4,6 +4,10 @@ pub const KEY_BYTES: usize = 1024;
 pub const VALUE_BYTES: usize = 1 << 20;
 /// One encoded batch, or one append to a stream.
 pub const BATCH_BYTES: usize = 8 << 20;
+/// Appends to a stream are turned away while a partition holds this much of it.
+pub const STREAM_CAPACITY_BYTES: u64 = 256 << 20;
+/// What a record counts for besides its bytes, so that tiny ones are bounded too.
+pub const RECORD_OVERHEAD_BYTES: u64 = 64;
 /// Keys in one read.
 pub const READ_KEYS: usize = 100_000;
 /// The keys and values in the answer to one read.

@@ -63,7 +63,8 @@ impl Settle {
             Self::Swap { subject, old, new } => (Act::Swap, subject, (old, new)),
         };
         let quantity = quantity.unwrap_or_default();
-        let request = SettleRequest { meter, quantity, act: act.into(), time, value, new_value, reason };
+        let request =
+            SettleRequest { meter, quantity, act: act.into(), time, value, new_value, reason, id: fastrand::u64(1..) };
         let load = metering.write(request, rpc!(settle)).await?.load;
         metering.catch_up().await?;
         let mut rows = global.rows(&["load"]);
@@ -92,7 +93,8 @@ enum VoidLoad {
 impl Loads {
     pub async fn run(self, metering: &Metering, global: &Global) -> Result<()> {
         if let Some(VoidLoad::Void { load, reason }) = self.void {
-            let voided = metering.write(VoidLoadRequest { load, reason }, rpc!(void_load)).await?;
+            let voided =
+                metering.write(VoidLoadRequest { load, reason, id: fastrand::u64(1..) }, rpc!(void_load)).await?;
             metering.catch_up().await?;
             let mut rows = global.rows(&["voided", "meters", "rows"]);
             rows.write([load.into(), voided.meters.into(), voided.rows.into()])?;

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, ensure};
 use tallygrid_pipeline::files::{DictionaryFile, Input, TextOptions};
-use tallygrid_proto::v1::ImportMetersRequest;
+use tallygrid_proto::v1::{ImportMetersRequest, MeterRow};
 use tokio::task::block_in_place;
 
 use super::ingest::{name, refusals};
@@ -67,20 +67,27 @@ pub async fn send_dictionary(
     report: &Report,
 ) -> Result<(u64, u64)> {
     file.refused.iter().for_each(|(line, cause)| report.refuse(*line, cause));
-    let (mut changed, mut unchanged) = (0, 0);
-    let mut unsent = file.lines.into_iter().zip(file.rows).peekable();
+    let (mut changed, mut unchanged, mut refused) = (0, 0, Vec::new());
+    // A meter's rows travel together, so that the server sees those that contradict each other.
+    let mut unsent: Vec<_> = file.lines.into_iter().zip(file.rows).collect();
+    unsent.sort_by(|(_, a), (_, b)| a.meter.cmp(&b.meter));
+    let mut unsent = unsent.into_iter().peekable();
     while unsent.peek().is_some() {
-        let (mut lines, mut rows, mut bytes) = (Vec::new(), Vec::new(), 0);
-        while let Some((line, row)) = unsent.next_if(|_| bytes < CALL_BYTES) {
+        let (mut lines, mut rows, mut bytes) = (Vec::new(), Vec::<MeterRow>::new(), 0);
+        while let Some((line, row)) =
+            unsent.next_if(|(_, row)| bytes < CALL_BYTES || rows.last().is_some_and(|last| last.meter == row.meter))
+        {
             bytes += row.cells.iter().chain([&row.meter]).map(|cell| cell.len() + CELL_BYTES).sum::<usize>();
             lines.push(line);
             rows.push(row);
         }
         let request = ImportMetersRequest { columns: file.columns.clone(), rows, dry_run };
         let answer = metering.write(request, rpc!(import_meters)).await?;
-        answer.refused.iter().for_each(|row| report.refuse(lines[row.index as usize], &row.cause));
+        refused.extend(answer.refused.into_iter().map(|row| (lines[row.index as usize], row.cause)));
         changed += answer.changed;
         unchanged += answer.unchanged;
     }
+    refused.sort();
+    refused.iter().for_each(|(line, cause)| report.refuse(*line, cause));
     Ok((changed, unchanged))
 }

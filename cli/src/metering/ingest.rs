@@ -66,6 +66,9 @@ pub async fn run(mut args: Args, metering: &Metering, global: &Global) -> Result
     };
     let mut failures = Vec::new();
     for path in &args.files {
+        if ingest.partitions.is_some() {
+            args.options.stored_quantities = metering.describe().await?.quantities;
+        }
         if let Err(error) = ingest.file(path, &args.options).await.with_context(|| name(path)) {
             let ends_all = stop.is_cancelled() || error.is::<Error>();
             failures.push(error);

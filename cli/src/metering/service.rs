@@ -70,12 +70,20 @@ impl Metering {
     pub async fn catch_up(&self) -> Result<()> {
         let spinner = ProgressBar::new_spinner().with_message("waiting for totals and baskets");
         spinner.enable_steady_tick(Duration::from_millis(200));
-        loop {
-            let behind = self.call(CatchUpRequest { wait_ms: WAIT_REPORT_MS }, rpc!(catch_up)).await?.behind;
-            if behind.is_empty() {
-                return Ok(());
+        let wait = async |wait_ms| self.call(CatchUpRequest { wait_ms }, rpc!(catch_up)).await;
+        // Each call waits for what was stored before it, so under another feed only the first is sure to end.
+        let reporting = async {
+            loop {
+                let behind = wait(WAIT_REPORT_MS).await?.behind;
+                if behind.is_empty() {
+                    return Ok(());
+                }
+                spinner.suspend(|| eprintln!("still waiting: {}", printable(&behind)));
             }
-            spinner.suspend(|| eprintln!("still waiting: {}", printable(&behind)));
+        };
+        tokio::select! {
+            caught_up = wait(0) => Ok(caught_up.map(drop)?),
+            reported = reporting => reported,
         }
     }
 }

@@ -78,6 +78,9 @@ pub struct ReadingOptions {
     pub force: bool,
     #[arg(skip)]
     pub may_fall: Option<Arc<MayFall>>,
+    /// The labels that the system has already.
+    #[arg(skip)]
+    pub stored_quantities: Vec<String>,
 }
 
 impl ReadingOptions {

@@ -77,7 +77,7 @@ impl RowReader {
             stamp: options.stamp,
             latest: 0,
             first_line: None,
-            quantities: Quantities { given, ..Quantities::default() },
+            quantities: Quantities { given, stored: options.stored_quantities.clone(), ..Quantities::default() },
             time_text: Vec::new(),
             columns,
         }
@@ -218,6 +218,8 @@ static UTC: TimeZone = TimeZone::UTC;
 #[derive(Default)]
 struct Quantities {
     given: Option<String>,
+    /// Their spelling wins, so that files which differ in case continue one series.
+    stored: Vec<String>,
     labels: Vec<String>,
     /// For each value column, the number that goes with the text of the quantity columns.
     numbers: Vec<HashMap<Vec<u8>, usize>>,
@@ -242,7 +244,8 @@ impl Quantities {
             return Err(format!("the file names over {MOST_QUANTITIES} quantities: give --quantity"));
         }
         let number = self.labels.iter().position(|known| known.eq_ignore_ascii_case(&label)).unwrap_or_else(|| {
-            self.labels.push(label);
+            self.labels
+                .push(self.stored.iter().find(|known| known.eq_ignore_ascii_case(&label)).cloned().unwrap_or(label));
             self.labels.len() - 1
         });
         self.numbers[value].insert(text.into(), number);

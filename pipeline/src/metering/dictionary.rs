@@ -28,6 +28,8 @@ pub const NET: &str = "net";
 pub const RESETS: &str = "resets";
 pub const QUANTITY: &str = "quantity";
 pub const RESERVED: [&str; 6] = [FROM, ROLLOVER, MULTIPLIER, NET, RESETS, QUANTITY];
+/// Each says what a fall means, so setting one clears the others.
+pub const BEHAVIOURS: [&str; 3] = [ROLLOVER, NET, RESETS];
 
 /// Past this many, it is cheaper to say that all meters changed than to list them.
 const LISTED_METERS: usize = 100_000;
@@ -120,7 +122,8 @@ impl Dictionary {
     pub fn holds(&self, columns: &[String], row: &DictionaryRow) -> bool {
         let Some(entries) = self.meters.get(row.meter.as_str()) else { return false };
         let same_time = entries.iter().filter(|entry| entry.from == row.from.unwrap_or(i64::MIN));
-        let stored: BTreeMap<&str, &str> = same_time.flat_map(|entry| self.cells(entry.cells)).collect();
+        let mut stored = BTreeMap::new();
+        same_time.for_each(|entry| self.overlay(entry.cells, &mut stored));
         columns.iter().zip(&row.cells).all(|(column, cell)| stored.get(column.as_str()) == Some(&cell.as_str()))
     }
 
@@ -139,29 +142,30 @@ impl Dictionary {
     pub fn enrich(&self, series: impl IntoIterator<Item = impl AsRef<str>>, change: u32) -> EnrichResponse {
         let layout = self.layout(change);
         let (mut profiles, mut profile_indexes, mut indexes) = (Vec::new(), Vec::new(), HashMap::new());
-        // All that a profile depends on: the start and the cells of each row, and the label.
-        let mut key = (Vec::new(), String::new());
+        // All that a profile depends on: the start and the cells of each row, the label, and whether it may be replaced.
+        let mut key = (Vec::new(), String::new(), false);
         for series in series {
             let (meter, label) = names::split_series(series.as_ref());
             let entries = self.meters.get(meter).into_iter().flatten().filter(|entry| entry.change <= change);
             key.0.splice(.., entries.map(|entry| (entry.from, entry.cells)));
             label.clone_into(&mut key.1);
+            key.2 = may_relabel(meter, label);
             profile_indexes.push(indexes.get(&key).copied().unwrap_or_else(|| {
-                profiles.push(self.profile(&key.0, label, &layout.levels));
+                profiles.push(self.profile(&key.0, label, key.2, &layout.levels));
                 *indexes.entry(key.clone()).or_insert(profiles.len() as u32 - 1)
             }));
         }
         EnrichResponse { layout: Some(TotalsLayout::clone(&layout)), profiles, profile_indexes }
     }
 
-    fn profile(&self, rows: &[(i64, u32)], label: &str, levels: &[String]) -> MeterProfile {
+    fn profile(&self, rows: &[(i64, u32)], label: &str, may_relabel: bool, levels: &[String]) -> MeterProfile {
         let placement = |from, cells: &BTreeMap<&str, &str>| {
             let cell = |column: &str| cells.get(column).copied().filter(|cell| !cell.is_empty());
             let number = |column| cell(column).and_then(|cell| decimal::parse(cell.as_bytes()).ok());
             MeterPlacement {
                 from,
                 members: levels.iter().map(|level| cell(level).unwrap_or(UNASSIGNED).into()).collect(),
-                quantity: cell(QUANTITY).unwrap_or(label).into(),
+                quantity: cell(QUANTITY).filter(|_| may_relabel).unwrap_or(label).into(),
                 multiplier: number(MULTIPLIER).unwrap_or(decimal::ONE),
                 rollover: number(ROLLOVER).unwrap_or(0),
                 net: cell(NET).is_some(),
@@ -173,15 +177,27 @@ impl Dictionary {
             placements.push(placement(i64::MIN, &cells));
         }
         for same_time in rows.chunk_by(|(a, _), (b, _)| a == b) {
-            cells.extend(same_time.iter().flat_map(|(_, cells)| self.cells(*cells)));
+            same_time.iter().for_each(|(_, row)| self.overlay(*row, &mut cells));
             placements.push(placement(same_time[0].0, &cells));
         }
         MeterProfile { placements }
     }
 
-    fn cells(&self, number: u32) -> impl Iterator<Item = (&str, &str)> {
-        self.cells.values[number as usize].iter().map(|(column, cell)| (column.as_str(), cell.as_str()))
+    /// Lays a row of cells over those of earlier rows.
+    fn overlay<'a>(&'a self, row: u32, cells: &mut BTreeMap<&'a str, &'a str>) {
+        let row = self.cells.values[row as usize].iter().map(|(column, cell)| (column.as_str(), cell.as_str()));
+        if row.clone().any(|(column, cell)| BEHAVIOURS.contains(&column) && !cell.is_empty()) {
+            cells.extend(BEHAVIOURS.map(|column| (column, "")));
+        }
+        cells.extend(row);
     }
+}
+
+/// A label may be all that keeps a meter's import from its export, so the dictionary leaves it alone, unless the id does
+/// that too: `site/import`, labelled `import kWh`.
+fn may_relabel(meter: &str, label: &str) -> bool {
+    label.is_empty()
+        || meter.rsplit_once('/').is_some_and(|(_, last)| format!(" {label} ").contains(&format!(" {last} ")))
 }
 
 /// The placement that holds at a time.
@@ -217,16 +233,39 @@ mod tests {
         dictionary.apply(change(Some(40), &[("group", "")]));
 
         let place = |change, time| {
-            let enriched = dictionary.enrich([names::series("m", "own label")], change);
+            let enriched = dictionary.enrich(["m"], change);
             let MeterPlacement { members, quantity, .. } = placement_at(&enriched.profiles[0], time);
             format!("{} {quantity}", members.join(" "))
         };
-        assert_eq!(place(4, 9), "unassigned unassigned own label");
-        assert_eq!(place(4, 10), "G1 Lima own label");
+        assert_eq!(place(4, 9), "unassigned unassigned ");
+        assert_eq!(place(4, 10), "G1 Lima ");
         assert_eq!(place(4, 30), "G2 Lima kWh");
         assert_eq!(place(4, 40), "unassigned Lima kWh");
         assert_eq!(place(2, 40), "G2 Oslo kWh");
         assert!(dictionary.changes_after(0).all_meters);
         assert_eq!(dictionary.changes_after(3).meters, ["m"]);
+    }
+
+    #[test]
+    fn a_declared_quantity_never_joins_the_labelled_series_of_one_meter() {
+        let mut dictionary = Dictionary::default();
+        let mut declared = change(None, &[(QUANTITY, "kWh")]);
+        declared.rows.push(DictionaryRow { meter: "m/hall".into(), ..declared.rows[0].clone() });
+        dictionary.apply(declared);
+        let series = [("m", ""), ("m", "import"), ("m/hall", "hall Wh"), ("m/hall", "hallway")];
+        let enriched = dictionary.enrich(series.map(|(meter, label)| names::series(meter, label)), 1);
+        let quantities: Vec<&str> = profiles(&enriched).map(|profile| &*profile.placements[0].quantity).collect();
+        assert_eq!(quantities, ["kWh", "import", "kWh", "hallway"]);
+    }
+
+    #[test]
+    fn a_rollover_ends_a_meters_being_net() {
+        let mut dictionary = Dictionary::default();
+        let net = change(None, &[(NET, "true")]);
+        dictionary.apply(net.clone());
+        dictionary.apply(change(None, &[(ROLLOVER, "1")]));
+        let placement = &dictionary.enrich(["m"], 2).profiles[0].placements[0];
+        assert_eq!((placement.net, placement.rollover), (false, decimal::ONE));
+        assert!(!dictionary.holds(&net.columns, &net.rows[0]));
     }
 }

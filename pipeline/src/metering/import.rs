@@ -11,7 +11,9 @@ use tonic::Status;
 
 use super::calendar::Calendar;
 use super::catalog::Catalog;
-use super::dictionary::{ALL, Dictionary, FROM, METER, MULTIPLIER, NET, QUANTITY, RESERVED, RESETS, ROLLOVER};
+use super::dictionary::{
+    ALL, BEHAVIOURS, Dictionary, FROM, METER, MULTIPLIER, NET, QUANTITY, RESERVED, RESETS, ROLLOVER,
+};
 use super::{decimal, names};
 
 const ROWS: usize = 1_000_000;
@@ -118,7 +120,7 @@ fn check_row(columns: &[String], row: MeterRow, calendar: &Calendar) -> Result<D
             (QUANTITY, _) => names::check_label(column, &cell, names::QUANTITY_BYTES).map(|()| cell)?,
             _ => names::check_label(column, &cell, names::MEMBER_BYTES).map(|()| cell)?,
         };
-        behaviours.extend([ROLLOVER, NET, RESETS].into_iter().filter(|name| name == column && !cell.is_empty()));
+        behaviours.extend(BEHAVIOURS.into_iter().filter(|name| name == column && !cell.is_empty()));
         checked.cells.push(cell);
     }
     match behaviours[..] {

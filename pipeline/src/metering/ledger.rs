@@ -136,7 +136,12 @@ impl Ledger {
         cells.sort_unstable_by_key(|(cell, _)| *cell);
 
         let (mut parts, mut part) = (Vec::new(), Part::default());
-        for ((start, place), sum) in cells {
+        for ((start, place), sum) in cells.into_iter().flat_map(|(cell, sum)| sum.pieces().map(move |sum| (cell, sum)))
+        {
+            if part.bytes >= PART_BYTES || part.amounts + sum.amount.abs() > i64::MAX.into() {
+                parts.push(std::mem::take(&mut part).finish());
+            }
+            part.amounts += sum.amount.abs();
             let place = &self.places.values[place as usize];
             let timetable = &self.timetables.values[place.timetable as usize];
             for (window, &period) in timetable.slots[&start].1.iter().enumerate() {
@@ -145,9 +150,6 @@ impl Ledger {
                     let label = &timetable.periods.values[period as usize];
                     part.add((number, period), [&account.prefixes[window], label, &account.suffix], sum);
                 }
-            }
-            if part.bytes >= PART_BYTES {
-                parts.push(std::mem::take(&mut part).finish());
             }
         }
         parts.push(part.finish());
@@ -242,6 +244,8 @@ impl Timetable {
 struct Part<'a> {
     totals: Table<(u32, u32), ([&'a String; 3], Sum)>,
     bytes: usize,
+    /// The sizes of its cells together. While they fit 64 bits, each total takes one increment.
+    amounts: i128,
 }
 
 impl<'a> Part<'a> {
@@ -258,8 +262,8 @@ impl<'a> Part<'a> {
     fn finish(self) -> TotalIncrements {
         let mut part = TotalIncrements { keys: String::with_capacity(self.bytes), deltas: Vec::new() };
         for ([prefix, period, quantity], sum) in self.totals.values {
-            for (suffix, amount) in [("", sum.amount), (COVERAGE_SUFFIX, sum.seconds.into())] {
-                for delta in totals::deltas(amount) {
+            for (suffix, delta) in [("", sum.amount as i64), (COVERAGE_SUFFIX, sum.seconds)] {
+                if delta != 0 {
                     part.keys.extend([prefix, period, quantity, suffix, "\n"]);
                     part.deltas.push(delta);
                 }

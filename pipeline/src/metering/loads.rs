@@ -13,6 +13,8 @@ use super::stored;
 const PREFIX: &str = "metering/loads/";
 /// A counter: the number of the newest load.
 const NEWEST: &str = "metering/loads";
+/// Counters: the number of the act that came with each id.
+const ACT_IDS: &str = "metering/acts/";
 const TEXT_BYTES: usize = 4096;
 /// In one read, whose answer then stays within the limit.
 const READ_LOADS: usize = 4096;
@@ -30,18 +32,29 @@ impl Loads {
 
     /// Adds a load, and returns its number.
     pub async fn begin(&self, description: String) -> Result<u32, Status> {
-        self.add(StoredLoad { description, ..StoredLoad::default() }).await
+        self.add(StoredLoad { description, ..StoredLoad::default() }, 0).await
     }
 
-    /// Adds an act, which may void a load, and returns its number.
-    pub async fn begin_act(&self, description: String, reason: String, voids: u32) -> Result<u32, Status> {
-        check_reason(&reason)?;
-        self.add(StoredLoad { description, reason, voids, time: 0 }).await
+    /// Adds an act, unless one came with this id before, and returns its number.
+    pub async fn begin_act(&self, description: String, reason: String, id: u64) -> Result<u32, Status> {
+        self.add(StoredLoad { description, reason, ..StoredLoad::default() }, id).await
+    }
+
+    /// Notes that an act has voided all of a load.
+    pub async fn finish_void(&self, act: u32, voids: u32) -> Result<(), Status> {
+        let begun = stored::decode(&self.grid.get(&key(act)).await?.1.unwrap_or_default())?;
+        let mut batch = Batch::new();
+        batch.put(&key(act), stored::encode(&StoredLoad { voids, ..begun }));
+        Ok(self.grid.commit(batch).await.map(drop)?)
     }
 
     pub async fn check_exists(&self, load: u32) -> Result<(), Status> {
-        if load > self.known.load(Relaxed) && load > self.newest().await?.1 {
-            return Err(Status::not_found(format!("there is no load {load}")));
+        if load > self.known.load(Relaxed) {
+            let newest = self.grid.read(&[], &[NEWEST]).await?.counters[0].unwrap_or(0) as u32;
+            if load > newest {
+                return Err(Status::not_found(format!("there is no load {load}")));
+            }
+            self.known.fetch_max(newest, Relaxed);
         }
         Ok(())
     }
@@ -76,26 +89,25 @@ impl Loads {
         Ok(loads)
     }
 
-    async fn add(&self, load: StoredLoad) -> Result<u32, Status> {
+    async fn add(&self, load: StoredLoad, id: u64) -> Result<u32, Status> {
         check_length("description", &load.description)?;
-        let value = stored::encode(&StoredLoad { time: now(), ..load });
+        let (value, id_key) = (stored::encode(&StoredLoad { time: now(), ..load }), format!("{ACT_IDS}{id:016x}"));
         loop {
-            let (version, newest) = self.newest().await?;
-            let mut batch = Batch::new();
-            batch.guard_counter(NEWEST, version).add(NEWEST, 1).put(&key(newest + 1), &value);
+            let snapshot = self.grid.read(&[], &[NEWEST, &id_key]).await?;
+            if let Some(number) = snapshot.counters[1] {
+                return Ok(number as u32);
+            }
+            let (number, mut batch) = (snapshot.counters[0].unwrap_or(0) as u32 + 1, Batch::new());
+            batch.guard_counter(NEWEST, snapshot.version).add(NEWEST, 1).put(&key(number), &value);
+            if id != 0 {
+                batch.add(&id_key, number.into());
+            }
             match self.grid.commit(batch).await {
-                Ok(_) => return Ok(newest + 1),
+                Ok(_) => return Ok(number),
                 Err(Error::GuardFailed(_) | Error::TooOld(_)) => {}
                 Err(error) => return Err(error.into()),
             }
         }
-    }
-
-    async fn newest(&self) -> Result<(u64, u32), Status> {
-        let snapshot = self.grid.read(&[], &[NEWEST]).await?;
-        let newest = snapshot.counters[0].unwrap_or(0) as u32;
-        self.known.fetch_max(newest, Relaxed);
-        Ok((snapshot.version, newest))
     }
 }
 

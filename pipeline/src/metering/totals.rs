@@ -35,7 +35,7 @@ pub fn quantity_suffix(quantity: &str) -> String {
 /// An amount as increments, which have 64 bits where a total has 128. None for 0.
 pub fn deltas(mut amount: i128) -> impl Iterator<Item = i64> {
     std::iter::from_fn(move || {
-        let delta = amount.clamp(i64::MIN.into(), i64::MAX.into());
+        let delta = amount.clamp((-i64::MAX).into(), i64::MAX.into());
         amount -= delta;
         (delta != 0).then_some(delta as i64)
     })
@@ -63,6 +63,15 @@ impl<'a> TotalKey<'a> {
 pub struct Sum {
     pub amount: i128,
     pub seconds: i64,
+}
+
+impl Sum {
+    /// The same, as sums whose amounts each fit an increment.
+    pub fn pieces(self) -> impl Iterator<Item = Self> {
+        let mut amounts = deltas(self.amount).map(i128::from);
+        let first = Self { amount: amounts.next().unwrap_or(0), ..self };
+        [first].into_iter().chain(amounts.map(|amount| Self { amount, seconds: 0 }))
+    }
 }
 
 impl AddAssign for Sum {

@@ -103,7 +103,12 @@ async fn late_readings_corrections_swaps_and_moves_leave_nothing_for_verify_to_f
                 let swap = SettleRequest { meter, time: text(time), value, new_value, reason, ..Default::default() };
                 api.0.settle(SettleRequest { act: Act::Swap.into(), ..swap }).await?;
             }
-            5 => _ = api.0.void_load(VoidLoadRequest { load: random.u32(1..=load), reason: "wrong".into() }).await?,
+            5 => {
+                _ = api
+                    .0
+                    .void_load(VoidLoadRequest { load: random.u32(1..=load), reason: "wrong".into(), id: 0 })
+                    .await?
+            }
             _ => {
                 let (group, city) = (random.u32(..4), random.u32(..2));
                 api.import("group,city,from", [format!("{meter},g{group},c{city},{}", text(time))]).await?;
@@ -276,6 +281,26 @@ async fn bad_rows_are_refused_by_place_and_cause_while_the_rest_is_stored() -> R
     assert_eq!(api.import("city,multiplier", table).await?.changed, 0);
     api.catch_up().await?;
     assert_eq!(api.total().await?, ONE);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_act_that_is_sent_twice_is_undone_by_one_void() -> Result<()> {
+    let cluster = cluster(1).start().await?;
+    let mut api = Metering::at(cluster.address(1))?;
+    api.ingest(0, round(0).chain(round(1))).await?;
+    let (meter, time, value, reason) = ("m0".into(), text(START + HOUR), "1011".into(), "misread".into());
+    let act = SettleRequest { meter, time, value, reason, act: Act::Correct.into(), id: 7, ..Default::default() };
+    let load = api.0.settle(act.clone()).await?.get_ref().load;
+    assert_eq!(api.0.settle(act).await?.get_ref().load, load);
+    api.catch_up().await?;
+    assert_eq!(api.total().await?, 60 * ONE);
+
+    api.0.void_load(VoidLoadRequest { load, reason: "read well".into(), id: 8 }).await?;
+    api.catch_up().await?;
+    assert_eq!(api.total().await?, 50 * ONE);
+    let loads = api.0.list_loads(ListLoadsRequest {}).await?.into_inner().loads;
+    assert_eq!(loads.iter().map(|load| load.voided_by).collect::<Vec<_>>(), [2, 0]);
     Ok(())
 }
 

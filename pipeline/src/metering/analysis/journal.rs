@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tallygrid_client::{Batch, Client, KeyRange, Partition};
+use tallygrid_proto::limits::{RECORD_OVERHEAD_BYTES, STREAM_CAPACITY_BYTES};
 use tallygrid_proto::planted::planted;
 use tallygrid_proto::v1::{AnalysisProgress, TotalIncrements};
 use tokio::task::block_in_place;
@@ -26,7 +27,7 @@ const BATCH_BYTES: usize = 5 << 20;
 /// A snapshot is taken after this much of the stream for each series, so that snapshots cost a small share of the work,
 const STREAM_BYTES_PER_SERIES: usize = 1024;
 /// but within these bounds: all since the last snapshot stays in the stream, and is read again by the next owner.
-const SNAPSHOT_STREAM_BYTES: (usize, usize) = (8 << 20, 128 << 20);
+const SNAPSHOT_STREAM_BYTES: (usize, usize) = (8 << 20, STREAM_CAPACITY_BYTES as usize / 2);
 /// One is also taken after this many further pages,
 const SNAPSHOT_PAGES: usize = 1024;
 /// or when the pages hold this many states for each series.
@@ -65,7 +66,9 @@ impl Journal {
         for (key, value) in grid.list_values(&KeyRange::prefix(&journal.prefix)).await?.1 {
             let (kind, number) = key[journal.prefix.len()..].split_once('/').unwrap_or_default();
             if number.parse::<u64>()? >= journal.progress.next_page {
-                leftovers.delete(&key);
+                if leftovers.delete(&key).encoded_len() >= BATCH_BYTES {
+                    journal.write(std::mem::take(&mut leftovers)).await?;
+                }
             } else if kind == "outbox" {
                 outbox.push_back((key, stored::decode(&value)?));
             } else {
@@ -84,9 +87,9 @@ impl Journal {
         Ok((journal, books))
     }
 
-    /// Notes the size of a record that the books have taken.
+    /// Notes a record that the books have taken, at the size that the stream counts it for.
     pub fn note_record(&mut self, bytes: usize) {
-        self.stream_bytes += bytes;
+        self.stream_bytes += bytes + RECORD_OVERHEAD_BYTES as usize;
     }
 
     /// Commits all that the books have done since the last call, and returns how many increments that took.

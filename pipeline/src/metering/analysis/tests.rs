@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use fastrand::Rng;
+use tallygrid_proto::limits::VALUE_BYTES;
 use tallygrid_proto::v1::{DictionaryChange, ImportMetersRequest, MeterRow, SeriesStates};
 
 use super::books::{Books, Mark};
@@ -18,7 +19,7 @@ use crate::metering::record::Record;
 use crate::metering::row::{Row, RowKind};
 use crate::metering::rules::derive;
 use crate::metering::rules::tests::faulty_register;
-use crate::metering::{Settings, import};
+use crate::metering::{Settings, decimal, import, stored};
 
 const ZONE: &str = "Europe/Madrid";
 /// Shortly before the clocks go back.
@@ -105,6 +106,7 @@ impl Partition {
 
     fn commit(&mut self, is_snapshot: bool) {
         for part in self.books.desk.ledger.drain() {
+            assert!(stored::encode(&part).len() <= VALUE_BYTES);
             let mut sums: BTreeMap<&str, i128> = BTreeMap::new();
             for (key, delta) in increments(&part) {
                 *self.totals.entry(key.into()).or_default() += i128::from(delta);
@@ -237,6 +239,14 @@ fn order_repeats_batch_size_and_crashes_change_no_total() {
             assert!(partition.catch_up() == expected, "seed {seed}, disorder {disorder}");
         }
     }
+}
+
+#[test]
+fn a_sum_far_past_64_bits_is_exact_and_comes_in_parts_that_the_grid_takes() {
+    let interval = Row { value: decimal::MAX, seconds: 1, kind: RowKind::Interval, ..Row::default() };
+    let mut partition = Partition::new("spread");
+    partition.append(&Vec::from_iter((0..20_000).map(|second| ("a", Row { time: START + second, ..interval }))));
+    assert_eq!(partition.catch_up()["totals/all/year/all/2024"], 20_000 * i128::from(decimal::MAX));
 }
 
 #[test]

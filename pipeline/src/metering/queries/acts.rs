@@ -10,7 +10,7 @@ use crate::metering::ingest::check_time;
 use crate::metering::loads::check_reason;
 use crate::metering::packer::Packers;
 use crate::metering::row::{Row, RowKind};
-use crate::metering::rules::{Standing, derive, standings};
+use crate::metering::rules::{Standing, standings};
 use crate::metering::{decimal, names};
 
 pub fn settle(query: &Query, request: SettleRequest) -> Result<SettleResponse, Status> {
@@ -45,13 +45,13 @@ pub fn settle(query: &Query, request: SettleRequest) -> Result<SettleResponse, S
 
     let act = request.act().as_str_name().trim_start_matches("ACT_").to_lowercase();
     let description = format!("{act} {meter} at {}", query.time(time));
-    let load = query.wait(query.sources.loads.begin_act(description, request.reason, 0))?;
+    let load = query.wait(query.sources.loads.begin_act(description, request.reason, request.id))?;
     append(query, load, rows.into_iter().map(|row| (series.as_str(), row)))?;
     Ok(SettleResponse { load })
 }
 
 pub fn void_load(query: &Query, request: VoidLoadRequest) -> Result<VoidLoadResponse, Status> {
-    let VoidLoadRequest { load, reason } = request;
+    let VoidLoadRequest { load, reason, id } = request;
     check_reason(&reason)?;
     if load == 0 {
         return Err(Status::invalid_argument("loads are numbered from 1"));
@@ -67,8 +67,9 @@ pub fn void_load(query: &Query, request: VoidLoadRequest) -> Result<VoidLoadResp
         }
         Ok(())
     })?;
-    let act = query.wait(query.sources.loads.begin_act(format!("void load {load}"), reason, load))?;
+    let act = query.wait(query.sources.loads.begin_act(format!("void load {load}"), reason, id))?;
     append(query, act, voids.iter().map(|(series, row)| (series.as_str(), *row)))?;
+    query.wait(query.sources.loads.finish_void(act, load))?;
     Ok(VoidLoadResponse { meters: voids.len() as u64, rows })
 }
 
@@ -90,7 +91,7 @@ fn rows(request: &SettleRequest, time: i64, history: &History) -> Result<Vec<Row
             .ok_or_else(|| missing("reading"))
     };
     let exception = || {
-        let exceptions = derive(history.rows, history.profile).exceptions(history.profile);
+        let exceptions = history.derive().exceptions(history.profile);
         exceptions.into_iter().find(|exception| exception.reading.time == time)
     };
     Ok(match request.act() {

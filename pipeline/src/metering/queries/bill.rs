@@ -11,7 +11,7 @@ use tonic::Status;
 use super::exceptions::touches;
 use super::{Emit, History, Query, Ranking, Scope, ranked_rows};
 use crate::metering::decimal;
-use crate::metering::rules::{Step, derive};
+use crate::metering::rules::Step;
 use crate::metering::totals::{Attribution, Sum};
 
 const DEFAULT_TOP: usize = 10;
@@ -61,7 +61,7 @@ struct Usage<'a> {
 
 /// One for each quantity that the dictionary gives the series during the period.
 fn bills(query: &Query, history: &History, scope: &Scope, range: &Range<i64>) -> Vec<(Sum, MeterBill)> {
-    let derived = derive(history.rows, history.profile);
+    let derived = history.derive();
     let mut usages: BTreeMap<&str, Usage> = BTreeMap::new();
     for (placement, stay) in scope.stays(history.profile, range) {
         let usage = usages.entry(&placement.quantity).or_default();

@@ -9,7 +9,7 @@ use tonic::Status;
 use super::{Query, Ranking, ranked_rows};
 use crate::metering::decimal;
 use crate::metering::dictionary::placement_at;
-use crate::metering::rules::{Exception, derive};
+use crate::metering::rules::Exception;
 
 const DEFAULT_EXCEPTIONS: usize = 100;
 
@@ -21,7 +21,7 @@ pub fn list(query: &Query, request: &ListExceptionsRequest) -> Result<ListExcept
         let stays = scope.stays(history.profile, &range);
         let is_open =
             |exception: &Exception| !exception.settled && stays.iter().any(|(_, stay)| touches(exception, stay));
-        for exception in derive(history.rows, history.profile).exceptions(history.profile).into_iter().filter(is_open) {
+        for exception in history.derive().exceptions(history.profile).into_iter().filter(is_open) {
             let Exception { verdict, previous, reading, size, .. } = exception;
             let placement = placement_at(history.profile, reading.time - 1);
             let size = decimal::scale(size, placement.multiplier, decimal::ONE);

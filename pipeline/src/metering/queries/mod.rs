@@ -32,7 +32,7 @@ use super::ingest::Stream;
 use super::loads::Loads;
 use super::names;
 use super::row::Row;
-use super::rules::Step;
+use super::rules::{Derivation, Step, derive};
 use super::totals::Attribution;
 use crate::baskets::Reader;
 
@@ -147,6 +147,18 @@ pub struct History<'a> {
     meter: &'a str,
     rows: &'a [Row],
     profile: &'a MeterProfile,
+    /// The meter's earlier series to which the dictionary gives a quantity, which may be this one's too.
+    relabelled: &'a [(Vec<Row>, MeterProfile)],
+}
+
+impl History<'_> {
+    fn derive(&self) -> Derivation {
+        let mut derived = derive(self.rows, self.profile);
+        self.relabelled
+            .iter()
+            .for_each(|(rows, profile)| derived.compare(self.profile, &derive(rows, profile), profile));
+        derived
+    }
 }
 
 /// Which meters a query is about.
@@ -198,17 +210,24 @@ impl Query {
         scope: &Scope,
         mut visit: impl FnMut(History) -> Result<(), Status>,
     ) -> Result<(), Status> {
-        let mut found = false;
+        // A meter's series come one after the other, the one without a label first.
+        let (mut last_meter, mut relabelled) = (String::new(), Vec::new());
         let mut visit_page = |page: Vec<(String, Vec<Row>)>| {
             let names = page.iter().map(|(series, _)| series);
             let enriched = self.sources.catalog.dictionary().enrich(names, self.outline.change);
             for ((series, rows), profile) in
                 page.iter().zip(profiles(&enriched)).filter(|((_, rows), _)| !rows.is_empty())
             {
-                let meter = names::split_series(series).0;
-                found = true;
+                let (meter, label) = names::split_series(series);
+                if meter != last_meter {
+                    meter.clone_into(&mut last_meter);
+                    relabelled.clear();
+                }
                 if scope.holds(meter, profile) {
-                    visit(History { series, meter, rows, profile })?;
+                    visit(History { series, meter, rows, profile, relabelled: &relabelled })?;
+                }
+                if profile.placements.iter().any(|placement| placement.quantity != label) {
+                    relabelled.push((rows.clone(), profile.clone()));
                 }
             }
             Ok::<_, Status>(())
@@ -232,7 +251,7 @@ impl Query {
             }
         }
         match &scope.meter {
-            Some(meter) if !found && !self.sources.catalog.dictionary().contains(meter) => {
+            Some(meter) if last_meter.is_empty() && !self.sources.catalog.dictionary().contains(meter) => {
                 Err(Status::not_found(format!("the meter `{meter:.512}` has no readings and is not in the dictionary")))
             }
             _ => Ok(()),

@@ -8,7 +8,6 @@ use tonic::Status;
 use super::counters::{Cell, Counters, Selection};
 use super::{Emit, Query, Scope, level_place};
 use crate::metering::dictionary::{ALL, METER};
-use crate::metering::rules::derive;
 use crate::metering::totals::Sum;
 
 pub fn rollup(query: &Query, request: &RollupRequest, emit: Emit<Total>) -> Result<(), Status> {
@@ -38,7 +37,7 @@ pub fn rollup(query: &Query, request: &RollupRequest, emit: Emit<Total>) -> Resu
         if by_meter && sums.first_key_value().is_some_and(|((meter, ..), _)| meter != history.meter) {
             emit_all(&mut sums)?;
         }
-        let steps = derive(history.rows, history.profile).steps;
+        let steps = history.derive().steps;
         for (placement, stay) in scope.stays(history.profile, &selection.range) {
             let member = level.map_or(if by_meter { history.meter } else { ALL }, |level| &placement.members[level]);
             let (mut period, mut sum) = (0..0, &mut Sum::default());

@@ -8,14 +8,14 @@ use tonic::Status;
 use super::{Emit, Query};
 use crate::metering::dictionary::placement_at;
 use crate::metering::row::{Row, RowKind};
-use crate::metering::rules::{Exception, Point, Standing, derive, standings};
+use crate::metering::rules::{Exception, Point, Standing, standings};
 use crate::metering::{decimal, names};
 
 pub fn list(query: &Query, request: &ListReadingsRequest, emit: Emit<StoredReading>) -> Result<(), Status> {
     names::check_meter(&request.meter).map_err(Status::invalid_argument)?;
     let range = query.range(&request.from, &request.to)?;
     query.walk(&query.scope(&request.meter, None)?, |history| {
-        let exceptions = derive(history.rows, history.profile).exceptions(history.profile);
+        let exceptions = history.derive().exceptions(history.profile);
         let judged = history.rows.iter().zip(standings(history.rows));
         let shown: Vec<_> =
             judged.filter(|(row, standing)| range.contains(&row.time) && *standing != Standing::Copy).collect();

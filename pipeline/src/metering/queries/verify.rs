@@ -1,4 +1,5 @@
-//! Rebuilds every total from the baskets, and compares. It needs no pause in the pipeline.
+//! Rebuilds every total from the baskets, and compares. Readings may keep coming, as long as there is a moment
+//! with no meter pending and no commit under way.
 
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ const SETTLE_POLL: Duration = Duration::from_millis(10);
 pub fn verify(query: &Query, repair: bool) -> Result<VerifyResponse, Status> {
     let sources = &*query.sources;
     let mut fence = query.wait(Fence::read(&sources.grid, REPAIR_KEY.into()))?;
-    let busy = "analysis has had meters pending for a minute, or is not running: verify once it has caught up";
+    let busy = "analysis has not been at rest for a minute, or is not running: verify when readings come more slowly";
     let settled = async { timeout(SETTLE_PATIENCE, settled_totals(sources)).await };
     let (progress, stored) = query.wait(async { settled.await.map_err(|_| Status::failed_precondition(busy))? })?;
     query.wait(sources.catalog.refresh())?;

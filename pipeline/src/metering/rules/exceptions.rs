@@ -2,12 +2,14 @@
 
 use tallygrid_proto::v1::MeterProfile;
 
-use super::rates::{self, Rate};
+use super::rates::{self, NEARBY, Rate};
 use super::{Derivation, Point, Step, lists};
 use crate::metering::dictionary::placement_at;
 
-/// A step is high at over this many times the rate of every step nearby.
+/// A step is high at over this many times the rate of the steps nearby,
 const HIGH_RATE: u32 = 50;
+/// but for one in this many of them, so that a few bad steps do not hide each other.
+const HIGH_PEERS_ONE_IN: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -24,6 +26,8 @@ pub enum Verdict {
     TooLarge,
     /// Far above the usual rate.
     High,
+    /// Another series of the meter books the same quantity for the same time.
+    Double,
 }
 
 impl Verdict {
@@ -38,9 +42,11 @@ impl Verdict {
             Self::Gap => "gap",
             Self::TooLarge => "too-large",
             Self::High => "high",
+            Self::Double => "double",
         }
     }
 
+    /// Whether accepting it changes no total.
     pub fn is_booked(self) -> bool {
         self == Self::High
     }
@@ -76,15 +82,33 @@ impl Exception {
 }
 
 impl Derivation {
+    /// Notes the stretch, if any, in which another series of the same meter books the same quantity.
+    pub fn compare(&mut self, profile: &MeterProfile, other: &Self, other_profile: &MeterProfile) {
+        let mut doubled = self.steps.iter().filter(|step| {
+            let next = other.steps.get(other.steps.partition_point(|earlier| earlier.end <= step.start));
+            let [ours, theirs] = [profile, other_profile].map(|profile| &placement_at(profile, step.end - 1).quantity);
+            ours == theirs && next.is_some_and(|next| next.start < step.end)
+        });
+        if let Some(first) = doubled.next() {
+            let whole = doubled.fold(Exception::of_step(Verdict::Double, first), |so_far, step| Exception {
+                previous: so_far.previous,
+                size: so_far.size.saturating_add(step.amount),
+                ..Exception::of_step(Verdict::Double, step)
+            });
+            self.doubts.push(whole);
+        }
+    }
+
     /// In order of time.
     pub fn exceptions(&self, profile: &MeterProfile) -> Vec<Exception> {
-        let mut exceptions = self.set_aside.clone();
+        let mut exceptions = self.doubts.clone();
         let used: Vec<&Step> = self.steps.iter().filter(|step| step.amount != 0).collect();
         let rates: Vec<Rate> = used.iter().map(|step| (step.amount.unsigned_abs(), step.end - step.start)).collect();
+        let peers = rates.len().min(2 * NEARBY) / HIGH_PEERS_ONE_IN;
         for (at, step) in used.into_iter().enumerate() {
             if step.multiplied(placement_at(profile, step.end - 1).multiplier).is_none() {
                 exceptions.push(Exception::of_step(Verdict::TooLarge, step));
-            } else if rates::stands_out(&rates, at, HIGH_RATE) == Some(true) {
+            } else if rates::stands_out(&rates, at, HIGH_RATE, peers) == Some(true) {
                 exceptions.push(Exception::of_step(Verdict::High, step));
             }
         }

@@ -25,7 +25,7 @@ impl Derivation {
         let levels = Levels::of(&points);
         for &(at, verdict) in &levels.set_aside {
             let before = levels.kept[levels.kept.partition_point(|kept| *kept < at) - 1];
-            self.set_aside.push(Exception::new(verdict, read[before], read[at]));
+            self.doubts.push(Exception::new(verdict, read[before], read[at]));
         }
 
         let mut breaks = levels.breaks.iter().peekable();
@@ -70,10 +70,10 @@ impl Derivation {
                 continue;
             }
             let rates = rates.get_or_insert_with(|| rises.iter().map(|(place, _)| rate(&self.steps[*place])).collect());
-            let is_leap = rates::stands_out(rates, at, LEAP_RATE);
+            let is_leap = rates::stands_out(rates, at, LEAP_RATE, 0);
             in_doubt |= is_leap != Some(false) && rises.len() - at <= NEARBY;
             if is_leap == Some(true) {
-                self.set_aside.push(exception);
+                self.doubts.push(exception);
                 leaps.push(step.end);
             }
         }

@@ -136,8 +136,8 @@ pub struct Derivation {
     /// In order of time, and never overlapping.
     pub steps: Vec<Step>,
     pub tail: Tail,
-    /// What books nothing, whether settled or not.
-    set_aside: Vec<Exception>,
+    /// The exceptions that the steps alone do not show, whether settled or not.
+    doubts: Vec<Exception>,
     /// The readings whose steps someone has vouched for, in order of time.
     accepted: Vec<Point>,
     dismissed: Vec<Point>,
@@ -213,7 +213,7 @@ impl Derivation {
                 _ if point.time - last.time > SILENCE_SECONDS => self.add_unproven(Verdict::Gap, last, point),
                 Ok(amount) => self.steps.push(Step::between(last, point, amount)),
                 Err(verdict) => {
-                    self.set_aside.push(Exception::new(verdict, last, point));
+                    self.doubts.push(Exception::new(verdict, last, point));
                     continue;
                 }
             }
@@ -227,7 +227,7 @@ impl Derivation {
         if verdict.can_be_accepted() && after.value >= before.value && lists(&self.accepted, after) {
             self.steps.push(Step::between(before, after, after.value - before.value));
         } else {
-            self.set_aside.push(Exception::new(verdict, before, after));
+            self.doubts.push(Exception::new(verdict, before, after));
         }
     }
 
@@ -243,7 +243,7 @@ impl Derivation {
             if step.start < end
                 || registered.as_ref().is_some_and(|time| step.start < time.end && step.end > time.start)
             {
-                self.set_aside.push(Exception::of_step(Verdict::Overlap, &step));
+                self.doubts.push(Exception::of_step(Verdict::Overlap, &step));
             } else {
                 self.steps.push(step);
                 end = step.end;

@@ -114,6 +114,14 @@ fn intervals_never_count_the_same_time_twice() {
 }
 
 #[test]
+fn two_sentinels_do_not_hide_each_other() {
+    let value = |hour| if hour == 10 || hour == 14 { 65_535 } else { 1 };
+    let day: Vec<Row> =
+        (0..24).map(|hour| Row { seconds: 3600, ..row(RowKind::Interval, hour, value(hour)) }).collect();
+    assert_eq!(outcome(&day, &plain()).1, ["high", "high"]);
+}
+
+#[test]
 fn multiplied_steps_add_up_to_the_multiplied_register() {
     let steps = derive(&hourly(&Vec::from_iter(1000..=1100)), &plain()).steps;
     assert_eq!(steps.iter().map(|step| step.multiplied(ONE * 3 / 10).unwrap()).sum::<i64>(), 30);

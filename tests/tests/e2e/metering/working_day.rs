@@ -74,3 +74,22 @@ async fn a_total_is_explained_down_to_its_meters_whatever_their_names() -> Resul
     assert_eq!(ask(&cluster, "rollup all hour", "total").await?, ["431", "401"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn labels_that_differ_in_case_are_one_series_and_one_that_doubles_the_dictionarys_is_flagged() -> Result<()> {
+    let cluster = cluster(1).start().await?;
+    let load = async |label: &[&str], rows: &str| {
+        let path = file(&cluster, "readings.csv", &format!("{HEADER}\n{rows}"))?;
+        cluster.run(&[&["ingest", &path, "--wait"], label].concat()).await
+    };
+    let (first, second) = ("m,2024-03-05T01:00:00Z,10\n", "m,2024-03-05T02:00:00Z,13\n");
+    import(&cluster, "meter,quantity\nm,kWh").await?;
+    load(&["--quantity", "kWh"], first).await?;
+    load(&["--quantity", "KWH"], second).await?;
+    assert_eq!(ask(&cluster, "rollup all day", "quantity,total").await?, ["kWh,3"]);
+    assert!(ask(&cluster, "exceptions", "kind").await?.is_empty());
+
+    load(&[], &[first, second].concat()).await?;
+    assert_eq!(ask(&cluster, "exceptions", "kind,size").await?, ["double,3"]);
+    Ok(())
+}
