@@ -151,7 +151,7 @@ fn forget(config: &mut ShardingConfig, server: &str, reports: &Reports) -> Resul
     for basket in held {
         let others = basket.copies.iter().filter(|copy| copy.server != server);
         let mut ledgers = others.filter_map(|copy| reports.get(&copy.server)?.durable.as_ref());
-        let is_kept = ledgers.any(|other| ledger::is_whole(other, &basket.id));
+        let is_kept = ledgers.any(|other| ledger::is_whole(other, basket));
         ensure!(is_kept, "no other server that answers has all of {}", basket.id);
     }
     config.servers.remove(server).with_context(|| no_server(server))?;

@@ -6,7 +6,7 @@
 //!
 //! Offsets are one number for each partition. A missing one is 0.
 
-use tallygrid_proto::v1::{BasketGap, BasketLedger, HeldBasket};
+use tallygrid_proto::v1::{Basket, BasketGap, BasketLedger, HeldBasket};
 
 use super::changes::Reports;
 use super::config::{Sharding, copy_on, staying};
@@ -21,9 +21,11 @@ pub fn has_passed(offsets: &[u64], others: &[u64]) -> bool {
     others.iter().enumerate().all(|(partition, other)| offset(offsets, partition) >= *other)
 }
 
-/// Whether the server has the basket, with no gap.
-pub fn is_whole(ledger: &BasketLedger, basket: &str) -> bool {
-    ledger.baskets.get(basket).is_some_and(|held| held.gaps.is_empty())
+/// Whether the server has the basket with no gap, and knows of its copy. One that is behind on the config may still have
+/// an earlier copy, which it is about to delete.
+pub fn is_whole(ledger: &BasketLedger, basket: &Basket) -> bool {
+    copy_on(basket, &ledger.server).is_some_and(|copy| copy.added_version <= ledger.config_version)
+        && ledger.baskets.get(&basket.id).is_some_and(|held| held.gaps.is_empty())
 }
 
 /// Whether the server has the basket, with no gap between two offsets.
@@ -57,12 +59,23 @@ pub fn adopt(ledger: &mut BasketLedger, sharding: &Sharding) -> Vec<String> {
 
 /// Jumps over records that the stream no longer has. The ledger must have adopted a config that was read after they
 /// were trimmed, since that one lists all their periods.
-pub fn skip_to(ledger: &mut BasketLedger, offsets: &[u64]) {
-    let to: Vec<u64> = ledger.offsets.iter().zip(offsets).map(|(own, other)| *own.max(other)).collect();
-    for held in ledger.baskets.values_mut() {
-        held.gaps.extend(gap(&ledger.offsets, &to));
+pub fn skip_to(ledger: &mut BasketLedger, sharding: &Sharding, offsets: &[u64]) {
+    let to = furthest([&*ledger.offsets, offsets]);
+    for period in sharding.open_periods() {
+        // Another copy may have skipped the same records, and then could not say that they held none of its rows.
+        let from = furthest([&*ledger.offsets, &period.first_offsets]);
+        for basket in &period.baskets {
+            ledger.baskets.entry(basket.id.clone()).and_modify(|held| held.gaps.extend(gap(&from, &to)));
+        }
     }
     ledger.offsets = to;
+}
+
+/// The greatest offset of each partition.
+pub fn furthest<'a>(all: impl IntoIterator<Item = &'a [u64]>) -> Vec<u64> {
+    all.into_iter().fold(Vec::new(), |most, offsets| {
+        (0..most.len().max(offsets.len())).map(|at| offset(&most, at).max(offset(offsets, at))).collect()
+    })
 }
 
 fn gap(from: &[u64], to: &[u64]) -> Option<BasketGap> {
@@ -73,12 +86,13 @@ fn gap(from: &[u64], to: &[u64]) -> Option<BasketGap> {
 /// server that keeps it. The config must have been read after the reports.
 pub fn spared_offset(sharding: &Sharding, reports: &Reports, server: &str, partition: usize) -> u64 {
     let durable = |other: &str| reports.get(other).filter(|_| other != server)?.durable.as_ref();
-    let furthest = |ledgers: Vec<&BasketLedger>| {
+    let reach = |ledgers: Vec<&BasketLedger>| {
         ledgers.iter().map(|ledger| offset(&ledger.offsets, partition)).max().unwrap_or(0)
     };
-    let of_baskets = sharding.baskets().filter(|basket| copy_on(basket, server).is_some()).map(|basket| {
-        furthest(staying(basket).filter_map(durable).filter(|ledger| is_whole(ledger, &basket.id)).collect())
-    });
+    let of_baskets = sharding
+        .baskets()
+        .filter(|basket| copy_on(basket, server).is_some())
+        .map(|basket| reach(staying(basket).filter_map(durable).filter(|ledger| is_whole(ledger, basket)).collect()));
     // Records that no server has passed may belong to periods that are not open yet.
-    of_baskets.fold(furthest(reports.keys().filter_map(|other| durable(other)).collect()), u64::min)
+    of_baskets.fold(reach(reports.keys().filter_map(|other| durable(other)).collect()), u64::min)
 }

@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use tallygrid_proto::v1::{Basket, BasketCopy, BasketPeriod, BasketServer, ShardingConfig};
 
+use super::changes::Reports;
 use super::config::{self, copy_on, is_open, staying};
+use super::ledger::furthest;
 use super::month::{Month, months};
+use super::servers;
 
 /// All time before the first and from the second is one period each, so wrong clocks cannot make many.
 const USUAL_YEARS: (Month, Month) = (Month::january(2000), Month::january(2100));
@@ -87,7 +90,7 @@ impl<'a> Placer<'a> {
 }
 
 /// Opens the period that holds a month, making one if none does.
-pub fn open_period(config: &mut ShardingConfig, month: Month, space: &Space) -> Result<()> {
+pub fn open_period(config: &mut ShardingConfig, month: Month, reports: &Reports) -> Result<()> {
     let spans = config.periods.iter().map(months).collect::<Result<Vec<_>>>()?;
     let at = spans.partition_point(|span| *span.end() < month);
     if !spans.get(at).is_some_and(|span| span.contains(&month)) {
@@ -99,8 +102,11 @@ pub fn open_period(config: &mut ShardingConfig, month: Month, space: &Space) -> 
     if is_open(&config.periods[at]) {
         return Ok(());
     }
-    let mut placer = Placer::new(config, space);
+    let space = servers::space(reports);
+    let mut placer = Placer::new(config, &space);
     let period = &mut config.periods[at];
+    // No server has passed a record that needs this period.
+    period.first_offsets = furthest(reports.values().filter_map(|report| Some(&*report.ledger.as_ref()?.offsets)));
     (period.opened_version, period.level) = (config.version, config.level.clone());
     let pinned = config.pins.iter().map(|(member, pin)| (member.as_str(), pin.group.as_str(), pin.basket_count));
     for (member, group, count) in [("", "", period.basket_count)].into_iter().chain(pinned) {

@@ -265,8 +265,7 @@ impl Reader {
         };
         let sharding = directory.at_least(ledger.config_version).await?;
         let mut known = self.known_through.lock();
-        *known =
-            ledger.offsets.iter().enumerate().map(|(at, offset)| ledger::offset(&known, at).max(*offset)).collect();
+        *known = ledger::furthest([&**known, &ledger.offsets]);
         Ok(sharding)
     }
 }

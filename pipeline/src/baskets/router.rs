@@ -18,7 +18,7 @@ use super::ledger;
 use super::month::Month;
 use super::placement::open_period;
 use super::rows::Rows;
-use super::servers::{self, Servers, demand};
+use super::servers::{Servers, demand};
 use crate::metering::names::split_series;
 use crate::metering::record::{Record, RecordReader, RecordWriter, STREAM};
 use crate::runtime::{Backoff, Pull, Rejected, Run, Stage};
@@ -145,10 +145,10 @@ impl Router {
             }
             if !routed.unopened.is_empty() {
                 drop(directory.subscribe().wait_for(|sharding| sharding.is_staffed()).await);
-                let space = servers::space(&self.servers.reports(&[], Duration::ZERO).await);
+                let reports = self.servers.reports(&[], Duration::ZERO).await;
                 let months = &routed.unopened;
                 directory
-                    .update(|config| months.iter().try_for_each(|month| open_period(config, *month, &space)))
+                    .update(|config| months.iter().try_for_each(|month| open_period(config, *month, &reports)))
                     .await?;
             }
             for (period, meters) in &routed.homeless {

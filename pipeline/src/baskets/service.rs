@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::future::try_join_all;
+use tallygrid_client::Partition;
 use tallygrid_proto::v1::basket_writer_service_server::BasketWriterService;
 use tallygrid_proto::v1::change_sharding_request::Change;
 use tallygrid_proto::v1::sharding_service_server::ShardingService;
@@ -14,6 +16,7 @@ use tallygrid_proto::v1::{
 };
 use tonic::{Request, Response, Status};
 
+use super::ledger::has_passed;
 use super::rows::Rows;
 use super::servers::Servers;
 use super::upkeep::consumer;
@@ -42,7 +45,16 @@ impl ShardingService for Servers {
             return Err(Status::failed_precondition(format!("the dictionary has no level `{level}`: import it first")));
         }
         let current = self.directory.refresh().await.map_err(unavailable)?;
-        let reports = self.reports(&[], Duration::ZERO).await;
+        let mut reports = self.reports(&[], Duration::ZERO).await;
+        let grid = &self.directory.grid;
+        let partitions = (0..grid.status().await?.partitions).map(|number| grid.partition(STREAM, number));
+        let partitions: Vec<_> = partitions.collect();
+        // A server that the stream has left behind has a gap, even before its ledger says so.
+        let extents = try_join_all(partitions.iter().map(Partition::describe)).await?;
+        let starts: Vec<u64> = extents.iter().map(|extent| extent.start_offset).collect();
+        for report in reports.values_mut() {
+            report.durable.take_if(|durable| !has_passed(&durable.offsets, &starts));
+        }
         let mut steps = Vec::new();
         let edit = |config: &mut ShardingConfig| {
             let (old, version) = (config.clone(), config.version - 1);
@@ -58,13 +70,15 @@ impl ShardingService for Servers {
             true => config::edited(&current.config, edit).map(|_| current.version()),
             false => self.directory.update(edit).await.map(|sharding| sharding.version()),
         };
-        let version = version.map_err(|error| error.downcast().unwrap_or_else(unavailable))?;
-        if let (Change::Rebuild(lost), false) = (&change, plan_only) {
-            let grid = &self.directory.grid;
-            for partition in 0..grid.status().await?.partitions {
-                grid.partition(STREAM, partition).release(&consumer(&lost.server)).await?;
-            }
+        // Also after a refusal, since an earlier call may have been cut off here.
+        if let (Change::Rebuild(lost), false) = (&change, plan_only)
+            && !self.directory.current().config.servers.contains_key(&lost.server)
+            && extents.iter().any(|extent| extent.holds.contains_key(&consumer(&lost.server)))
+        {
+            let consumer = consumer(&lost.server);
+            try_join_all(partitions.iter().map(|partition| partition.release(&consumer))).await?;
         }
+        let version = version.map_err(|error| error.downcast().unwrap_or_else(unavailable))?;
         Ok(Response::new(ChangeShardingResponse { version, steps }))
     }
 }

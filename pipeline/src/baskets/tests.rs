@@ -7,10 +7,10 @@ use tallygrid_proto::v1::*;
 use super::changes::{self, Reports};
 use super::config::{self, Sharding, spread, staying};
 use super::homes::Known;
+use super::ledger;
 use super::month::Month;
 use super::placement::open_period;
 use super::router::route;
-use super::{ledger, servers};
 use crate::metering::record::RecordWriter;
 use crate::metering::row::Row;
 
@@ -57,7 +57,7 @@ impl System {
     }
 
     fn open(&mut self, month: &str) {
-        self.edit(|config, reports| open_period(config, month.parse()?, &servers::space(reports))).unwrap();
+        self.edit(|config, reports| open_period(config, month.parse()?, reports)).unwrap();
     }
 
     fn change(&mut self, change: Change) -> Result<()> {
@@ -81,6 +81,16 @@ impl System {
 
     fn ledger(&mut self, server: &str) -> &mut BasketLedger {
         self.reports.get_mut(server).unwrap().durable.as_mut().unwrap()
+    }
+
+    fn skip(&mut self, server: &str, offset: u64) {
+        let sharding = self.sharding();
+        ledger::skip_to(self.ledger(server), &sharding, &[offset]);
+    }
+
+    fn is_whole(&mut self, server: &str) -> bool {
+        let sharding = self.sharding();
+        ledger::is_whole(self.ledger(server), sharding.basket(FIRST).unwrap())
     }
 
     fn lose(&mut self, server: &str) {
@@ -188,7 +198,7 @@ fn a_server_is_drained_or_forgotten_only_if_its_baskets_have_somewhere_to_be() {
 
     system.lose("a");
     let whole = system.ledger("b").clone();
-    ledger::skip_to(system.ledger("b"), &[200]);
+    system.skip("b", 200);
     assert!(system.refusal(rebuild("a")).contains("no other server that answers has all"));
     *system.ledger("b") = whole;
     system.change(rebuild("a")).unwrap();
@@ -199,7 +209,7 @@ fn a_server_is_drained_or_forgotten_only_if_its_baskets_have_somewhere_to_be() {
 fn a_migration_is_safe_to_ask_for_twice_and_its_target_lacks_exactly_the_past() {
     let mut system = System::new(&["a", "b", "c"]);
     system.open("2024-01");
-    assert!(ledger::is_whole(system.ledger("a"), FIRST), "a new period has no past");
+    assert!(system.is_whole("a"), "a new period has no past");
     let before = system.config.clone();
     let migrate = || Change::Migrate(MigrateBasket { basket: FIRST.into(), from: "a".into(), to: "c".into() });
     for _ in 0..2 {
@@ -223,7 +233,7 @@ fn a_stalled_server_is_passed_only_as_far_as_whole_staying_copies_are_durable() 
     system.ledger("c").offsets = vec![700];
     assert_eq!(spared(&system), 700);
     let whole = system.ledger("c").clone();
-    ledger::skip_to(system.ledger("c"), &[800]);
+    system.skip("c", 800);
     assert_eq!(spared(&system), 0, "the other copy has a gap");
     *system.ledger("c") = whole;
     system.change(drain("c")).unwrap();
@@ -254,4 +264,30 @@ fn every_row_is_routed_to_each_server_of_one_basket_once_its_period_is_open() {
         }
     }
     assert_eq!(count, 50 * 3 * 2);
+}
+
+#[test]
+fn skipping_records_from_before_a_period_opened_leaves_no_gap_in_it() {
+    let mut system = System::new(&["a", "b"]);
+    system.open("2024-01");
+    system.ledger("a").offsets = vec![5];
+    system.skip("a", 100);
+    assert!(system.is_whole("a"));
+    system.skip("a", 101);
+    assert!(!system.is_whole("a"));
+}
+
+#[test]
+fn a_copy_from_before_a_basket_left_and_came_back_does_not_count() {
+    let mut system = System::new(&["a", "b", "c"]);
+    system.open("2024-01");
+    let stale = system.ledger("a").clone();
+    let retire = |config: &mut ShardingConfig, _: &Reports| {
+        changes::remove_copy(&mut config.periods[0].baskets[0], "a");
+        Ok(())
+    };
+    system.edit(retire).unwrap();
+    system.change(Change::Widen(resize(3))).unwrap();
+    *system.ledger("a") = stale;
+    assert!(!system.is_whole("a"));
 }

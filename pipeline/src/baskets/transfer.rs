@@ -94,7 +94,7 @@ async fn retire_copy(session: &Session, servers: &Servers, basket: &Basket) -> R
     for other in staying(basket) {
         let report = servers.report(demand(other, &own.offsets, COPY_WAIT), true).await?;
         let durable = report.durable.unwrap_or_default();
-        let is_ready = ledger::is_whole(&durable, &basket.id) && ledger::has_passed(&durable.offsets, &own.offsets);
+        let is_ready = ledger::is_whole(&durable, basket) && ledger::has_passed(&durable.offsets, &own.offsets);
         ensure!(is_ready, "{other} does not have it all yet");
     }
     let mut after = Some(String::new());

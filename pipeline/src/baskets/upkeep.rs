@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
 use tallygrid_client::Partition;
-use tallygrid_proto::v1::{BasketLedger, BasketServer, DescribeResponse, ShardingConfig};
+use tallygrid_proto::v1::{Basket, BasketCopy, BasketLedger, BasketServer, DescribeResponse, ShardingConfig};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::changes::baskets_mut;
 use super::config::{self, Sharding};
 use super::servers::Servers;
 use super::writer::{Session, Writer};
@@ -80,10 +81,16 @@ impl Upkeep {
         let partitions: Vec<_> = (0..count).map(|number| directory.grid.partition(STREAM, number)).collect();
         let consumer = consumer(name);
         // A server holds the stream before the config names it, so whoever sees it there can let records go.
-        for consumer in [ANALYSIS, &consumer] {
-            try_join_all(partitions.iter().map(|partition| partition.hold(consumer, 0))).await?;
+        let hold = |consumer| try_join_all(partitions.iter().map(move |partition| partition.hold(consumer, 0)));
+        hold(ANALYSIS).await?;
+        let holds = hold(&consumer).await?;
+        if stored.is_none() && holds.iter().any(|offset| *offset > 0) {
+            // It would store the rows from now on under the name of the store that has the earlier ones.
+            let is_sole = |basket: &Basket| matches!(&basket.copies[..], [copy] if copy.server == *name);
+            let has_sole_copy = directory.refresh().await?.baskets().any(is_sole);
+            ensure!(!has_sole_copy, "{} is empty, but {name} has the only copy of a basket: give its store", self.url);
         }
-        let sharding = directory.update(|config| self.join(config)).await?;
+        let sharding = directory.update(|config| self.join(config, stored.as_ref())).await?;
         let ledger = stored.unwrap_or_else(|| BasketLedger {
             format: ledger::FORMAT,
             grid: sharding.config.grid,
@@ -94,10 +101,17 @@ impl Upkeep {
         Ok(Tender { upkeep: self, session: Session::new(store, ledger).into(), partitions, consumer })
     }
 
-    fn join(&self, config: &mut ShardingConfig) -> Result<()> {
+    fn join(&self, config: &mut ShardingConfig, stored: Option<&BasketLedger>) -> Result<()> {
         if config.format == 0 {
             (config.format, config.grid, config.copies) = (config::FORMAT, fastrand::u64(1..), self.copies);
             (config.period_months, config.basket_count) = (DEFAULT_PERIOD_MONTHS, DEFAULT_BASKET_COUNT);
+        }
+        // A server that was given up for lost may have the last copy. So its rows go as any do, once others have them.
+        if let Some(stored) = stored.filter(|stored| !config.servers.contains_key(&stored.server)) {
+            let (server, added_version) = (stored.server.clone(), config.version);
+            let copy = BasketCopy { server, from: String::new(), leaving: true, added_version };
+            let held = baskets_mut(config).filter(|basket| stored.baskets.contains_key(&basket.id));
+            held.for_each(|basket| basket.copies.push(copy.clone()));
         }
         let entry = config.servers.entry(self.writer.name.clone()).or_default();
         *entry = BasketServer { drained: entry.drained, ..self.entry.clone() };
@@ -109,6 +123,8 @@ impl Tender<'_> {
     async fn run(&self) -> Result<()> {
         let Upkeep { writer, servers, opened, .. } = self.upkeep;
         self.adopt(&servers.directory.current()).await?;
+        // A store that is given baskets must not look new after a crash.
+        self.session.sync().await?;
         writer.set_session(Ok(self.session.clone()));
         opened.met();
         let outcome = tokio::select! {
@@ -134,10 +150,9 @@ impl Tender<'_> {
         watch.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
             let sharding = configs.borrow_and_update().clone();
-            if !sharding.config.servers.contains_key(&self.upkeep.writer.name) {
+            if !self.adopt(&sharding).await? {
                 return Ok(());
             }
-            self.adopt(&sharding).await?;
             tokio::select! {
                 _ = configs.changed() => {}
                 _ = watch.tick() => {
@@ -150,7 +165,11 @@ impl Tender<'_> {
         }
     }
 
-    async fn adopt(&self, sharding: &Sharding) -> Result<()> {
+    /// Returns false, and deletes nothing, if the config has forgotten this server.
+    async fn adopt(&self, sharding: &Sharding) -> Result<bool> {
+        if !sharding.config.servers.contains_key(&self.upkeep.writer.name) {
+            return Ok(false);
+        }
         let session = &self.session;
         self.drop_baskets().await?;
         let mut trial = BasketLedger::clone(&session.current());
@@ -162,7 +181,7 @@ impl Tender<'_> {
             }
             self.edit(|ledger| drop(ledger::adopt(ledger, sharding))).await?;
         }
-        self.drop_baskets().await
+        self.drop_baskets().await.map(|()| true)
     }
 
     async fn drop_baskets(&self) -> Result<()> {
@@ -211,11 +230,14 @@ impl Tender<'_> {
     /// Goes on from where the server's hold stands, and leaves what lies before to be copied from other servers.
     async fn rejoin(&self) -> Result<()> {
         let holds = try_join_all(self.partitions.iter().map(|partition| partition.hold(&self.consumer, 0))).await?;
-        self.adopt(&*self.upkeep.servers.directory.refresh().await?).await?;
+        let sharding = self.upkeep.servers.directory.refresh().await?;
+        if !self.adopt(&sharding).await? {
+            return Ok(());
+        }
         if !self.session.current().baskets.is_empty() {
             tracing::warn!(server = self.upkeep.writer.name, "the stream has moved on: rebuilding from other copies");
         }
-        self.edit(|ledger| ledger::skip_to(ledger, &holds)).await
+        self.edit(|ledger| ledger::skip_to(ledger, &sharding, &holds)).await
     }
 
     /// Moves a stalled server's hold, as far as other servers have its baskets. Unlike releasing the hold, that is safe

@@ -12,12 +12,10 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use tokio::time::timeout;
 
-use super::CONNECT_TIMEOUT;
+use super::{CONNECT_TIMEOUT, SILENCE, check_login};
 
 const DEFAULT_PORT: u16 = 8123;
-const STATEMENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Under the three seconds after which the server closes an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Without `wait_end_of_query`, a query that fails midway has already answered "200 OK".
@@ -43,6 +41,8 @@ impl ClickHouseUrl {
     pub fn client(&self) -> ClickHouse {
         let mut connector = HttpConnector::new();
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        connector.set_keepalive(Some(SILENCE));
+        connector.set_keepalive_interval(Some(SILENCE));
         connector.set_nodelay(true);
         let http = Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector);
         ClickHouse { url: self.clone(), http }
@@ -64,8 +64,7 @@ impl ClickHouse {
             ensure!(head.status.is_success(), "{}", String::from_utf8_lossy(&body).trim());
             Ok(body)
         };
-        let answer = timeout(STATEMENT_TIMEOUT, answer).await.context("no answer").flatten();
-        answer.with_context(|| format!("a statement failed at {}", self.url))
+        answer.await.with_context(|| format!("a statement failed at {}", self.url))
     }
 }
 
@@ -73,12 +72,13 @@ impl FromStr for ClickHouseUrl {
     type Err = anyhow::Error;
 
     fn from_str(url: &str) -> Result<Self> {
-        const UNREADABLE: &str = "the ClickHouse URL cannot be read; write a password's punctuation as %XX";
+        const UNREADABLE: &str = "the ClickHouse URL cannot be read";
+        check_login(url)?;
         let uri: Uri = url.parse().context(UNREADABLE)?;
         let authority = uri.authority().context(UNREADABLE)?;
         let (login, address) = authority.as_str().rsplit_once('@').unwrap_or(("default", authority.as_str()));
         let has_port = address != authority.host();
-        ensure!(!uri.path().contains('@') && has_port == authority.port().is_some(), UNREADABLE);
+        ensure!(has_port == authority.port().is_some(), UNREADABLE);
         let decode = |part: &str| percent_decode_str(part).decode_utf8_lossy().into_owned();
         let (user, password) = match login.split_once(':') {
             Some((user, password)) => (user, decode(password)),

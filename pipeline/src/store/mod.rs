@@ -15,6 +15,8 @@ pub use clickhouse::{ClickHouse, ClickHouseUrl};
 pub use postgres::PostgresUrl;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a server's machine may be silent before its connections are probed.
+const SILENCE: Duration = Duration::from_secs(10);
 /// Leaves most of the usual limit of 1,024 to sockets and to the other databases in the process.
 const OPEN_FILES: i32 = 256;
 
@@ -63,6 +65,13 @@ impl fmt::Debug for StoreUrl {
     }
 }
 
+/// Refuses a URL in which part of the password would be taken for the host, and so be shown.
+fn check_login(url: &str) -> Result<()> {
+    let login = url.split_once("//").and_then(|(_, rest)| rest.rsplit_once('@')).map_or("", |(login, _)| login);
+    ensure!(!login.contains(['@', '/', '?', '#']), "in a store's user and password, write @ / ? # as %40 %2F %3F %23");
+    Ok(())
+}
+
 /// The options that every embedded store starts from. Writes still need `set_sync`.
 pub fn rocksdb_options() -> Options {
     let mut options = Options::default();
@@ -91,7 +100,15 @@ mod tests {
         ] {
             assert_eq!(format!("{:?}", url.parse::<StoreUrl>().unwrap()), shown);
         }
-        for url in ["mysql://a:secret@db", "postgres://a:secret@db:port", "clickhouse://a:secret/x@db", "rocksdb:"] {
+        for url in [
+            "mysql://a:secret@db",
+            "postgres://a:secret@db:port",
+            "clickhouse://a:secret/x@db",
+            "clickhouse://a:1?secret@db",
+            "postgres://a:p@secret@db",
+            "postgres://db/m?password=secret@x",
+            "rocksdb:",
+        ] {
             assert!(!format!("{:#}", url.parse::<StoreUrl>().unwrap_err()).contains("secret"));
         }
     }

@@ -1,17 +1,14 @@
 use std::fmt;
 use std::str::FromStr;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::time::timeout;
 use tokio_postgres::config::Host;
 use tokio_postgres::{Client, Config, NoTls};
 
-use super::CONNECT_TIMEOUT;
+use super::{CONNECT_TIMEOUT, SILENCE, check_login};
 
 const DEFAULT_PORT: u16 = 5432;
-/// How long a server's machine may be silent before its connections count as broken.
-const SILENCE: Duration = Duration::from_secs(10);
 
 /// A PostgreSQL database. `Display` leaves out the password.
 #[derive(Clone)]
@@ -30,6 +27,14 @@ impl PostgresUrl {
         let durable =
             "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
         client.batch_execute(durable).await?;
+        // Otherwise a session whose client has vanished keeps its locks for two hours.
+        client
+            .batch_execute(
+                "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 2; SET tcp_keepalives_count = 3",
+            )
+            .await?;
+        let encoding: String = client.query_one("SHOW server_encoding", &[]).await?.try_get(0)?;
+        ensure!(["UTF8", "SQL_ASCII"].contains(&&*encoding), "{self} is in {encoding}: give a database in UTF8");
         Ok(client)
     }
 }
@@ -38,6 +43,7 @@ impl FromStr for PostgresUrl {
     type Err = anyhow::Error;
 
     fn from_str(url: &str) -> Result<Self> {
+        check_login(url)?;
         let mut config: Config = url.parse().context("the PostgreSQL URL cannot be read")?;
         config.application_name("tallygrid").keepalives_idle(SILENCE).tcp_user_timeout(SILENCE);
         if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {

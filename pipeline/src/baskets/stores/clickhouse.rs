@@ -16,7 +16,7 @@ use tallygrid_proto::v1::{BasketGap, BasketLedger, ReadBasketResponse};
 use super::Store;
 use super::table::{self, Gather, Line, SCAN_ROWS};
 use crate::baskets::rows::Rows;
-use crate::metering::names::split_series;
+use crate::metering::names::{partition_of, split_series};
 use crate::metering::row::Row;
 use crate::store::{ClickHouse, ClickHouseUrl};
 
@@ -29,7 +29,9 @@ const LEDGER_TABLE: &str = "
 /// `DateTime` starts in 1970, so it is only a view of the time.
 const COLUMNS: &str = "
     meter String, quantity String, unix_time Int64, millionths Int64, stream_offset UInt64, ordinal UInt32,
-    load UInt32, seconds UInt32, kind String, time DateTime ALIAS toDateTime(unix_time)";
+    load UInt32, seconds UInt32, kind String, stream_partition UInt32,
+    time DateTime ALIAS toDateTime(unix_time)";
+const SELECTED: &str = "meter, quantity, unix_time, millionths, stream_offset, ordinal, load, seconds, kind";
 const KEY: &str = "meter, quantity, unix_time, stream_offset, ordinal";
 const TYPICAL_LINE_BYTES: usize = 96;
 /// Keeps a query that names them well under the size that the server parses.
@@ -38,17 +40,13 @@ const SERIES_PER_QUERY: usize = 2000;
 struct Tables(ClickHouse);
 
 pub async fn open(url: &ClickHouseUrl) -> Result<(Arc<dyn Store>, Option<BasketLedger>)> {
-    let client = url.client();
-    client.run(LEDGER_TABLE).await?;
-    let stored =
-        client.run("SELECT ledger FROM tallygrid_ledger ORDER BY serial DESC LIMIT 1 FORMAT RowBinary").await?;
-    let mut ledger = (!stored.is_empty()).then(|| BasketLedger::decode_length_delimited(stored)).transpose()?;
-    let tables = Tables(client);
+    let tables = Tables(url.client());
+    tables.0.run(LEDGER_TABLE).await?;
+    let mut ledger = tables.ledger().await?;
     if let Some(BasketLedger { baskets, offsets, .. }) = &mut ledger {
         for (basket, held) in baskets {
             tables.create(basket).await?;
-            let count = format!("SELECT count() FROM {} FORMAT RowBinary", quoted('`', basket));
-            if tables.0.run(count).await?.try_get_u64_le()? < held.rows {
+            if tables.count(basket, offsets, &held.gaps).await? < held.rows {
                 tracing::warn!(basket, "{url} has lost rows: copying the basket again");
                 (held.rows, held.gaps) = (0, vec![BasketGap { to: offsets.clone(), ..BasketGap::default() }]);
             }
@@ -73,35 +71,40 @@ impl Store for Tables {
         let insert = async |rows: &Rows| {
             let mut body = format!("INSERT INTO {} FORMAT RowBinary\n", quoted('`', &rows.basket)).into_bytes();
             body.reserve(rows.count() * TYPICAL_LINE_BYTES);
-            table::lines(rows).for_each(|line| put_line(&line, &mut body));
+            for line in table::lines(rows) {
+                put_line(&line, &mut body);
+                body.put_u32_le(partition_of(line.meter, ledger.offsets.len() as u32));
+            }
             self.0.run(body).await
         };
         try_join_all(rows.iter().map(insert)).await?;
         // Checked and advanced in one statement, so that a ledger never covers rows that a restore has taken away.
-        let (serial, text) = (ledger.serial, ledger.encode_to_vec());
-        let text: String = text.iter().map(|byte| format!("{byte:02x}")).collect();
+        let serial = ledger.serial;
+        let text: String = ledger.encode_to_vec().iter().map(|byte| format!("{byte:02x}")).collect();
         let advance = format!(
             "INSERT INTO tallygrid_ledger SELECT 1, {serial}, unhex('{text}') \
              WHERE (SELECT sum(serial) FROM (SELECT max(serial) AS serial FROM tallygrid_ledger)) + 1 = {serial}"
         );
         self.0.run(advance).await?;
-        ensure!(self.serial().await? == Some(serial), "the database has been restored, or has another writer");
+        let is_stored = self.ledger().await?.as_ref() == Some(ledger);
+        ensure!(is_stored, "the database has been restored, or has another writer");
         Ok(())
     }
 
     async fn read(&self, basket: &str, after: String, mut only: Vec<String>) -> Result<ReadBasketResponse> {
         let table = quoted('`', basket);
+        let mut page = Gather::default();
         if only.is_empty() {
-            return self.scan(&table, &after).await;
+            let is_done = self.gather(&table, &compare('>', "", split_series(&after)), &mut page).await?;
+            return Ok(page.finish(!is_done));
         }
         only.retain(|series| *series > after);
-        let mut page = Gather::default();
         for only in only.chunks(SERIES_PER_QUERY) {
             let meters: Vec<_> = only.iter().map(|series| quoted('\'', split_series(series).0)).collect();
             let pairs: Vec<_> = only.iter().map(|series| pair(split_series(series))).collect();
             let condition = format!("meter IN ({}) AND (meter, quantity) IN ({})", meters.join(","), pairs.join(","));
             if !self.gather(&table, &condition, &mut page).await? {
-                break;
+                return Ok(page.finish(true));
             }
         }
         Ok(page.finish(false))
@@ -118,30 +121,34 @@ impl Store for Tables {
 }
 
 impl Tables {
-    async fn scan(&self, table: &str, after: &str) -> Result<ReadBasketResponse> {
-        // The index serves a comparison of one column, and not of a pair.
-        let compare = |sign: char, key: (&str, &str), or_equal: &str| {
-            format!("meter {sign}= {} AND (meter, quantity) {sign}{or_equal} {}", quoted('\'', key.0), pair(key))
-        };
-        let mut condition = compare('>', split_series(after), "");
-        let query = format!(
-            "SELECT meter, quantity FROM {table} WHERE {condition} ORDER BY meter, quantity \
-             LIMIT {SCAN_ROWS}, 1 FORMAT RowBinary"
-        );
-        let last = self.0.run(query).await?;
-        if !last.is_empty() {
-            let mut last = &*last;
-            condition += &format!(" AND {}", compare('<', (take_text(&mut last)?, take_text(&mut last)?), "="));
-        }
-        let mut page = Gather::default();
-        self.gather(table, &condition, &mut page).await?;
-        Ok(page.finish(!last.is_empty()))
+    async fn ledger(&self) -> Result<Option<BasketLedger>> {
+        let newest = "SELECT ledger FROM tallygrid_ledger ORDER BY serial DESC, ledger LIMIT 1 FORMAT RowBinary";
+        let stored = self.0.run(newest).await?;
+        Ok((!stored.is_empty()).then(|| BasketLedger::decode_length_delimited(stored)).transpose()?)
     }
 
-    /// Returns false once the page is full.
+    /// The distinct rows that a ledger with these offsets and gaps covers. Others would make up for rows that are lost.
+    async fn count(&self, basket: &str, offsets: &[u64], gaps: &[BasketGap]) -> Result<u64> {
+        let is_before =
+            |offsets: &[u64]| format!("stream_offset < {:?}[stream_partition + 1]", [offsets, &[0]].concat());
+        let mut query = format!("SELECT count() FROM {} FINAL WHERE {}", quoted('`', basket), is_before(offsets));
+        for BasketGap { from, to, after } in gaps {
+            let (from, to, after) = (is_before(from), is_before(to), pair(split_series(after)));
+            query += &format!(" AND ({from} OR NOT ({to}) OR (meter, quantity) <= {after})");
+        }
+        Ok(self.0.run(query + " FORMAT RowBinary").await?.try_get_u64_le()?)
+    }
+
+    /// Adds the first series that meet a condition, up to about [`SCAN_ROWS`] rows. Says whether that was all of them.
     async fn gather(&self, table: &str, condition: &str, page: &mut Gather) -> Result<bool> {
-        let answer =
-            self.0.run(format!("SELECT * FROM {table} WHERE {condition} ORDER BY {KEY} FORMAT RowBinary")).await?;
+        let mut lines = format!("FROM {table} WHERE {condition}");
+        let query = format!("SELECT meter, quantity {lines} ORDER BY meter, quantity LIMIT {SCAN_ROWS}, 1");
+        let last = self.0.run(query + " FORMAT RowBinary").await?;
+        if !last.is_empty() {
+            let mut last = &*last;
+            lines += &format!(" AND {}", compare('<', "=", (take_text(&mut last)?, take_text(&mut last)?)));
+        }
+        let answer = self.0.run(format!("SELECT {SELECTED} {lines} ORDER BY {KEY} FORMAT RowBinary")).await?;
         let (mut rest, mut last_key) = (&*answer, None);
         while !rest.is_empty() {
             let Line { meter, quantity, row, ordinal } = take_line(&mut rest)?;
@@ -150,8 +157,13 @@ impl Tables {
                 return Ok(false);
             }
         }
-        Ok(true)
+        Ok(last.is_empty())
     }
+}
+
+/// The index serves a comparison of one column, and not of a pair, so this makes both.
+fn compare(sign: char, or_equal: &str, series: (&str, &str)) -> String {
+    format!("meter {sign}= {} AND (meter, quantity) {sign}{or_equal} {}", quoted('\'', series.0), pair(series))
 }
 
 fn quoted(mark: char, text: &str) -> String {

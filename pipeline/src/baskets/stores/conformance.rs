@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use tallygrid_cluster::databases::Database;
+use tallygrid_proto::v1::{BasketGap, HeldBasket};
 
 use super::*;
 use crate::baskets::codec;
-use crate::baskets::ledger::is_whole;
 use crate::metering::row::{Row, RowKind};
 
 type Contents = BTreeMap<String, Vec<Row>>;
@@ -168,7 +168,9 @@ async fn conforms(url: &str, database: Option<&Database>) -> Result<Subject> {
 async fn notices_a_restore(subject: &mut Subject, database: &Database) -> Result<()> {
     let serial = subject.ledger.serial;
     let (rival, _) = open(&subject.url).await?;
-    assert!(rival.write(Vec::new(), &BasketLedger { serial: serial + 2, ..BasketLedger::default() }).await.is_err());
+    for serial in [serial, serial + 2] {
+        assert!(rival.write(Vec::new(), &BasketLedger { serial, ..BasketLedger::default() }).await.is_err());
+    }
     database.back_up().await?;
     subject.store = open(&subject.url).await?.0;
     subject.write_some().await?;
@@ -223,12 +225,19 @@ async fn clickhouse_conforms_and_rows_that_are_written_again_read_once() -> Resu
 async fn a_clickhouse_table_that_has_lost_rows_is_not_taken_for_whole() -> Result<()> {
     let database = Database::clickhouse().await?;
     let mut subject = Subject::open(database.url()).await?;
-    let rows = [BASKET, ODD_BASKET].map(|basket| subject.rows(basket, &["a".into()], 3));
+    let rows = [BASKET, ODD_BASKET].map(|basket| subject.rows(basket, &["a".into(), "b".into()], 3));
     subject.ledger.offsets = vec![1];
-    subject.ledger.baskets.values_mut().for_each(|held| held.rows = 3);
     subject.write(rows.into()).await?;
-    subject.store.remove(BASKET).await?;
+    // Rows that are there twice, ahead of the ledger, or not yet counted in a gap make up for none that are missing.
+    let ahead = subject.rows(BASKET, &["A".into()], 9);
+    let gap = BasketGap { from: vec![0], to: vec![1], after: "a".into() };
+    subject.ledger.baskets = [(BASKET, 4), (ODD_BASKET, 3)]
+        .map(|(basket, rows)| (basket.into(), HeldBasket { rows, gaps: vec![gap.clone()], ..HeldBasket::default() }))
+        .into();
+    let mut twice = Rows::new(BASKET);
+    twice.push("a", &subject.expected[BASKET]["a"]);
+    subject.write(vec![ahead, twice]).await?;
     let ledger = subject.reopen().await?.1.unwrap();
-    assert_eq!([BASKET, ODD_BASKET].map(|basket| is_whole(&ledger, basket)), [false, true]);
+    assert_eq!([BASKET, ODD_BASKET].map(|basket| ledger.baskets[basket].gaps[0].after.as_str()), ["", "a"]);
     Ok(())
 }

@@ -47,6 +47,7 @@ struct Postgres {
 
 pub async fn open(url: &PostgresUrl) -> Result<(Arc<dyn Store>, Option<BasketLedger>)> {
     let (writer, reader, watcher) = tokio::try_join!(url.connect(), url.connect(), url.connect())?;
+    writer.batch_execute("SET lock_timeout = '30s'").await?;
     writer.batch_execute(LEDGER_TABLE).await?;
     // Statistics lag far behind a table that is being loaded, and then suggest reading all of it.
     reader.batch_execute("SET enable_seqscan = off; SET enable_bitmapscan = off; SET jit = off").await?;

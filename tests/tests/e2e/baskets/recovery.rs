@@ -124,3 +124,49 @@ async fn reads_go_round_a_database_that_hangs() -> Result<()> {
         .await;
     Ok(())
 }
+
+#[tokio::test]
+async fn a_server_that_was_given_up_for_lost_keeps_its_rows_until_others_have_them() -> Result<()> {
+    let cluster = services(&[PAIR[0], PAIR[1], &["router", "writer", "--server-name", "c"]]).start().await?;
+    baskets(&cluster, 2, "set --baskets 1").await?;
+    baskets(&cluster, 2, "drain c").await?;
+    let feed = Feed::of(&cluster, 20);
+    feed.hour(0).await?;
+    feed.trimmed().await?;
+    baskets(&cluster, 3, "drain c --undo").await?;
+    for process in [2, 4] {
+        cluster.kill(process).await?;
+    }
+    baskets(&cluster, 3, "rebuild a").await?;
+
+    // The copy that the rebuild relied on dies before it is read.
+    cluster.kill(3).await?;
+    for process in [2, 4] {
+        cluster.restart(process).await?;
+    }
+    let is_rescued = |copies: Vec<Vec<String>>| copies.iter().any(|copy| copy[1..3] == ["c", "complete"]);
+    eventually("c has copied from a", async || baskets(&cluster, 4, "list").await.is_ok_and(is_rescued)).await;
+    Ok(feed.check().await?)
+}
+
+#[tokio::test]
+async fn an_empty_store_is_refused_in_the_place_of_the_only_copy() -> Result<()> {
+    let cluster = services(&PAIR[..1]).config("copies = 1").start().await?;
+    let feed = Feed::of(&cluster, 20);
+    feed.hour(0).await?;
+    feed.trimmed().await?;
+    cluster.kill(2).await?;
+    let (data, aside) = (cluster.data_folder(2), cluster.folder().join("aside"));
+    std::fs::rename(&data, &aside)?;
+    cluster.restart(2).await?;
+    feed.hour(1).await?;
+    let log = || std::fs::read_to_string(cluster.log(2)).unwrap_or_default();
+    eventually("the store is refused", async || log().contains("a has the only copy")).await;
+
+    cluster.kill(2).await?;
+    std::fs::remove_dir_all(&data)?;
+    std::fs::rename(&aside, &data)?;
+    cluster.restart(2).await?;
+    feed.stored().await;
+    Ok(feed.check().await?)
+}
