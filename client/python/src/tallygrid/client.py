@@ -1,0 +1,106 @@
+"""The connection to a cluster, and the calls of its grid."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
+
+import grpc
+from grpc import StatusCode
+
+from .errors import Conflict, Error, OutcomeUnknown
+from .grid import Batch, Snapshot
+from .metering import Metering
+from .nodes import TRANSIENT, Nodes, T
+from .v1 import grid_pb2 as api
+from .v1.grid_pb2_grpc import GridServiceStub
+
+BATCH_BYTES = 8 << 20
+
+
+class Client:
+    """Talks to one node, and moves to the next when that one fails. Threads may share it; processes may not.
+
+    `addresses` are host:port, as a list or separated by commas. A call that fails for a passing reason is sent again
+    for `patience` seconds.
+    """
+
+    def __init__(self, addresses: str | Iterable[str] = "127.0.0.1:7400", *, patience: float = 30) -> None:
+        self._nodes = Nodes(addresses.split(",") if isinstance(addresses, str) else addresses, patience)
+        self._process = os.getpid()
+        self._ids = threading.Lock()
+        self._session: int | None = None
+        self._sequence = 0
+        self.metering = Metering(self._nodes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._nodes.close()
+
+    def call(self, attempt: Callable[[grpc.Channel], T]) -> T:
+        """Gives failover and retries to any call of a generated stub. Read a stream to its end inside `attempt`."""
+        return self._nodes.call(attempt)
+
+    def prepare(self, batch: Batch) -> api.CommitRequest:
+        """Gives a batch its id. The result applies once, however often and by whichever client it is committed."""
+        # A forked copy would give out the same ids, and its batches would be taken for repeats.
+        if os.getpid() != self._process:
+            raise RuntimeError("this client belongs to another process: make one after the fork")
+        session = self._session or self._open_session()
+        with self._ids:
+            self._sequence += 1
+            request = api.CommitRequest(session=session, sequence=self._sequence)
+        request.MergeFrom(batch.changes)
+        return request
+
+    def commit(self, batch: Batch | api.CommitRequest) -> int:
+        """Applies a batch, whole and once, and returns its version."""
+        request = self.prepare(batch) if isinstance(batch, Batch) else batch
+        if (size := request.ByteSize()) > BATCH_BYTES:
+            raise Error(StatusCode.INVALID_ARGUMENT, f"a batch of {size} bytes is over the limit of {BATCH_BYTES}")
+        try:
+            response: api.CommitResponse = self.call(lambda channel: GridServiceStub(channel).Commit(request))
+        except Error as error:
+            if error.code in (StatusCode.ABORTED, StatusCode.OUT_OF_RANGE):
+                raise Conflict(error.code, error.message) from None
+            if error.code == StatusCode.FAILED_PRECONDITION:
+                self._session = None
+            elif error.code not in TRANSIENT:
+                raise
+            raise OutcomeUnknown(error.code, error.message, request) from None
+        return response.version
+
+    def read(self, *, values: Sequence[str] = (), counters: Sequence[str] = ()) -> Snapshot:
+        """Reads keys at one version, which includes every batch that was answered before the call."""
+        if isinstance(values, str) or isinstance(counters, str):
+            raise TypeError("read takes lists of keys, not one key")
+        request = api.ReadRequest(values=values, counters=counters)
+        return _snapshot([self.call(lambda channel: GridServiceStub(channel).Read(request))])
+
+    def scan_values(self, prefix: str = "") -> Snapshot:
+        return self._scan(api.ScanRequest(kind=api.KIND_VALUE, prefix=prefix))
+
+    def scan_counters(self, prefix: str = "") -> Snapshot:
+        return self._scan(api.ScanRequest(kind=api.KIND_COUNTER, prefix=prefix))
+
+    def _open_session(self) -> int:
+        # Threads that race here each open one. That is harmless, since no sequence number is used twice.
+        session: int = self.call(lambda channel: GridServiceStub(channel).OpenSession(api.OpenSessionRequest())).session
+        self._session = session
+        return session
+
+    def _scan(self, request: api.ScanRequest) -> Snapshot:
+        return _snapshot(self.call(lambda channel: list(GridServiceStub(channel).Scan(request))))
+
+
+def _snapshot(pages: Sequence[api.ReadResponse | api.ScanResponse]) -> Snapshot:
+    return Snapshot(
+        pages[0].version,
+        {value.key: value.value for page in pages for value in page.values if value.HasField("value")},
+        {counter.key: int(counter.total) for page in pages for counter in page.counters},
+    )
