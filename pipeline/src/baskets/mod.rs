@@ -107,6 +107,15 @@ pub fn start(runtime: &Runtime, settings: Settings, routes: &mut RoutesBuilder) 
         });
     }
     if router {
+        let (staffed, waiter) = (runtime.condition("as many basket servers as a basket has copies"), reader.clone());
+        stage.supervise(move || {
+            let (staffed, waiter) = (staffed.clone(), waiter.clone());
+            async move {
+                waiter.registered().await;
+                staffed.met();
+                Ok(())
+            }
+        });
         start_router(Router { servers, homes: reader.homes.clone(), stage }, &writers);
     }
     Ok(reader)

@@ -24,7 +24,6 @@ use super::rules::SILENCE_SECONDS;
 pub const STREAM: &str = "readings";
 
 const FORMAT: u8 = 1;
-const STORABLE_TIMES: Range<i64> = -62_135_596_800..253_402_300_800;
 const KIND_BITS: u32 = 4;
 const TYPICAL_ROW_BYTES: usize = 8;
 
@@ -86,7 +85,6 @@ impl<'a> RecordReader<'a> {
         let names_bytes = decode_varint(&mut rest)? as usize;
         let (names, rest) = rest.split_at_checked(names_bytes).context("a record is cut short")?;
         ensure!(!names.contains(&0), "a record has a name with a NUL");
-        ensure!(!names.contains(&0), "a name holds a NUL, which no database can store");
         Ok(Self { names: str::from_utf8(names)?, rest, rows: Vec::new(), last: Row { offset, load, ..Row::default() } })
     }
 
@@ -109,7 +107,6 @@ impl<'a> RecordReader<'a> {
             decode_difference(&mut self.last.time, &mut self.rest)?;
             decode_difference(&mut self.last.value, &mut self.rest)?;
             ensure!(is_possible(&self.last, self.rows.last()), "a record has a row that ingest would refuse");
-            ensure!(STORABLE_TIMES.contains(&self.last.time), "a time is not in the years 1 to 9999");
             self.rows.push(self.last);
         }
         ensure!(!self.rows.is_empty() && !series.is_empty(), "a record has a series without rows or a name");

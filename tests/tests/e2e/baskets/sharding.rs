@@ -59,7 +59,11 @@ async fn a_writer_refuses_a_run_that_was_routed_by_an_older_config_or_is_not_the
 #[tokio::test]
 async fn a_pinned_city_is_a_table_on_its_own_server_and_a_meter_that_moved_is_read_whole() -> Result<()> {
     let database = Database::postgres().await?;
-    let cluster = cluster(1).service(["writer", "--group", "south", "--store", database.url()]).start().await?;
+    let cluster = cluster(1)
+        .config("copies = 1")
+        .service(["writer", "--group", "south", "--store", database.url()])
+        .start()
+        .await?;
     let import = async |table: &str| {
         let path = cluster.folder().join("meters.csv");
         std::fs::write(&path, table)?;
@@ -122,4 +126,23 @@ async fn a_copy_is_not_removed_while_the_one_that_stays_lacks_a_row() -> Result<
     feed.hour(1).await?;
     feed.trimmed().await?;
     Ok(feed.check().await?)
+}
+
+#[tokio::test]
+async fn the_system_is_not_ready_until_it_has_a_server_for_each_copy() -> Result<()> {
+    let cluster = services(&[&["router", "writer"], &["writer"]]).start().await?;
+    cluster.down().await?;
+    for process in cluster.processes() {
+        std::fs::remove_dir_all(cluster.data_folder(process))?;
+    }
+    for process in [1, 2] {
+        cluster.restart(process).await?;
+    }
+    let is_waiting = async || {
+        let status = cluster.command(&["status", "--addr", cluster.address(2)]).output().await.unwrap();
+        String::from_utf8_lossy(&[status.stdout, status.stderr].concat()).contains("waiting for as many basket servers")
+    };
+    eventually("the router says what it waits for", is_waiting).await;
+    cluster.restart(3).await?;
+    cluster.wait_ready().await
 }
