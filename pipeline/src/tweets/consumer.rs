@@ -57,14 +57,19 @@ impl Consumer {
 
     /// The offset to read from, after filling any gap between the store and the stream.
     pub async fn resume(&self) -> Result<u64> {
-        let held = self.stream.hold(&self.name, 0).await?;
+        let mut held = self.stream.hold(&self.name, 0).await?;
         let offset = self.store.offset().await?;
         let extent = self.stream.describe().await?;
         ensure!(offset <= extent.end_offset, "the tweet store is ahead of the stream, so the grid has lost data");
+        // The store went back, as to a backup, but a slower one has kept the records. A hold cannot itself move back.
+        if (extent.start_offset..held).contains(&offset) {
+            self.stream.release(&self.name).await?;
+            held = self.stream.hold(&self.name, 0).await?;
+        }
+        self.whole_from.store(held, Relaxed);
         if offset >= held {
             return Ok(offset);
         }
-        self.whole_from.store(held, Relaxed);
         let others: Vec<String> = extent.holds.into_keys().filter(|name| *name != self.name).collect();
         if others.is_empty() {
             tracing::warn!("no store has the tweets of offsets {offset} to {held}; going on without them");

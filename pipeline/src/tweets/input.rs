@@ -3,14 +3,14 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use http::header::{ACCEPT, CONTENT_LENGTH};
+use http::header::{ACCEPT, CONTENT_LENGTH, ETAG, LAST_MODIFIED};
 use http::{Request, StatusCode, Uri};
 use http_body_util::BodyExt;
 use hyper_rustls::HttpsConnectorBuilder;
@@ -48,6 +48,8 @@ pub struct Input {
     chunks: BoxStream<'static, Result<Bytes>>,
     /// A feed has no end: if it stops, it has broken. A response of known length is a file.
     pub is_feed: bool,
+    /// Changes when a file does. A feed or a pipe has none.
+    pub(super) edition: Option<String>,
 }
 
 impl FromStr for Location {
@@ -88,7 +90,7 @@ impl Location {
         let input = match self {
             Self::Url(url) => get(url).await,
             Self::StandardInput => Ok(read(io::stdin())),
-            Self::File(path) => File::open(path).map(read).map_err(Into::into),
+            Self::File(path) => open_file(path),
         };
         input.with_context(|| format!("cannot open {self}"))
     }
@@ -102,11 +104,20 @@ async fn get(url: &Uri) -> Result<Input> {
     let response = timeout(SILENCE, client.request(request)).await.context("no answer")??;
     ensure!(response.status().is_success(), "the server answered {}", response.status());
     let is_feed = !response.headers().contains_key(CONTENT_LENGTH) && response.status() != StatusCode::NO_CONTENT;
+    let edition = (!is_feed)
+        .then(|| format!("{:?}", [CONTENT_LENGTH, LAST_MODIFIED, ETAG].map(|name| response.headers().get(name))));
     let chunks = stream::try_unfold(response.into_body().into_data_stream(), async |mut body| {
         let chunk = timeout(SILENCE, body.try_next()).await.context("the server went silent")??;
         Ok(chunk.map(|chunk| (chunk, body)))
     });
-    Ok(Input { chunks: chunks.boxed(), is_feed })
+    Ok(Input { chunks: chunks.boxed(), is_feed, edition })
+}
+
+fn open_file(path: &Path) -> Result<Input> {
+    let file = File::open(path)?;
+    let about = file.metadata()?;
+    let edition = about.is_file().then(|| format!("{} {:?}", about.len(), about.modified().ok()));
+    Ok(Input { edition, ..read(file) })
 }
 
 fn read(mut reader: impl Read + Send + 'static) -> Input {
@@ -120,7 +131,7 @@ fn read(mut reader: impl Read + Send + 'static) -> Input {
         };
         while next().is_some_and(|chunk| sender.blocking_send(chunk).is_ok()) {}
     });
-    Input { chunks: stream::poll_fn(move |context| chunks.poll_recv(context)).boxed(), is_feed: false }
+    Input { chunks: stream::poll_fn(move |context| chunks.poll_recv(context)).boxed(), is_feed: false, edition: None }
 }
 
 impl Input {
@@ -143,19 +154,20 @@ impl Input {
         let room = &Semaphore::new(UNSENT_BYTES);
         let (sender, mut unsent) = mpsc::channel(UNSENT_CHUNKS);
         let reading = async move {
-            let queue = async |messages: Vec<Bytes>| {
+            let queue = async |messages: Vec<Bytes>, chunk_bytes: usize| {
                 let bytes: usize = messages.iter().map(|message| message.len() + FRAMING_BYTES).sum();
                 if bytes > 0 {
-                    let place = room.acquire_many(bytes.min(UNSENT_BYTES) as u32).await;
+                    // A message keeps its whole chunk in memory.
+                    let place = room.acquire_many(bytes.max(chunk_bytes).min(UNSENT_BYTES) as u32).await;
                     // The receiver outlives this future.
                     let _ = sender.send((messages, place)).await;
                 }
             };
             let mut framer = Framer::default();
             while let Some(chunk) = self.chunks.try_next().await? {
-                queue(framer.push(&chunk)).await;
+                queue(framer.push(&chunk), chunk.len()).await;
             }
-            queue(framer.finish()).await;
+            queue(framer.finish(), 0).await;
             anyhow::Ok(())
         };
         let sending = async {

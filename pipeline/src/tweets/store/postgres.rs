@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tallygrid_proto::v1::{Tweet, TweetUser};
 use tokio::time::timeout;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Row, Statement};
 
@@ -65,6 +66,8 @@ const LIST_USERS: &str = "
 pub struct Postgres {
     url: PostgresUrl,
     stream_id: Mutex<String>,
+    /// The id that the store has, or is given if its tables must be made.
+    id: Mutex<String>,
     turns: tokio::sync::Semaphore,
     idle: Mutex<Vec<Connection>>,
 }
@@ -79,6 +82,7 @@ impl Postgres {
         Self {
             url,
             stream_id: Mutex::default(),
+            id: Mutex::new(random_id()),
             turns: tokio::sync::Semaphore::new(CONNECTIONS),
             idle: Mutex::default(),
         }
@@ -99,6 +103,12 @@ impl Postgres {
             anyhow::Ok(connection.client.query(&connection.prepared[sql], parameters).await?)
         };
         let rows = timeout(STATEMENT_TIMEOUT, query).await.context("no answer").flatten();
+        let state = rows.as_ref().err().and_then(|error| error.downcast_ref::<tokio_postgres::Error>()?.code());
+        if state == Some(&SqlState::UNDEFINED_TABLE) {
+            // The database came back empty. The next attempt finds it at offset 0, and it is filled like a new one.
+            let stream_id = self.stream_id.lock().clone();
+            self.attach(&stream_id).await?;
+        }
         let rows = rows.with_context(|| format!("a statement failed at {}", self.url))?;
         self.idle.lock().push(connection);
         Ok(rows)
@@ -108,6 +118,7 @@ impl Postgres {
 #[tonic::async_trait]
 impl Store for Postgres {
     async fn attach(&self, stream_id: &str) -> Result<String> {
+        let id = self.id.lock().clone();
         let mut client = self.url.connect().await?;
         let transaction = client.transaction().await?;
         transaction.batch_execute(LOCK).await?;
@@ -117,9 +128,7 @@ impl Store for Postgres {
                 .batch_execute(CREATE)
                 .await
                 .with_context(|| format!("cannot make the tweet tables ({advice})"))?;
-            transaction
-                .execute("INSERT INTO tweet_store VALUES ($1, $2, '', 0)", &[&i32::from(FORMAT), &random_id()])
-                .await?;
+            transaction.execute("INSERT INTO tweet_store VALUES ($1, $2, '', 0)", &[&i32::from(FORMAT), &id]).await?;
         }
         let store = transaction.query_one("SELECT format, id FROM tweet_store", &[]).await?;
         ensure!(store.try_get::<_, i32>(0)? == i32::from(FORMAT), "a newer version of tallygrid wrote {}", self.url);
@@ -128,7 +137,9 @@ impl Store for Postgres {
             .await?;
         transaction.commit().await?;
         *self.stream_id.lock() = stream_id.into();
-        Ok(store.try_get(1)?)
+        let id: String = store.try_get(1)?;
+        self.id.lock().clone_from(&id);
+        Ok(id)
     }
 
     async fn offset(&self) -> Result<u64> {
