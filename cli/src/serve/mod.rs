@@ -191,7 +191,9 @@ impl Process {
         runtime.add_services(&mut self.routes);
         let name = self.node.as_ref().map_or_else(|| self.address.clone(), |node| format!("node-{}", node.number));
         let is_alone = self.node.as_ref().is_some_and(|node| node.nodes == 1);
-        Roles { roles, args, config: &self.config, data: &self.data, name, is_alone }.start(runtime, &mut self.routes).await
+        Roles { roles, args, config: &self.config, data: &self.data, name, is_alone }
+            .start(runtime, &mut self.routes)
+            .await
     }
 
     /// Serves until asked to stop. The pipeline stops first, since it needs the grid to do so.
