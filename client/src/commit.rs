@@ -24,6 +24,8 @@ const MESSAGE_BATCHES: usize = 1024;
 const MESSAGE_BYTES: usize = 512 << 10;
 /// With `MESSAGE_BATCHES`, this keeps unanswered ids far inside the window that the grid remembers.
 const MESSAGES_IN_FLIGHT: usize = 8;
+/// Less than this waits for the message in flight, as it would have to at the node.
+const WORTHWHILE_BYTES: usize = 128 << 10;
 /// A node that is paused or cut off says nothing, while a healthy one answers sooner than this, if only to say that it
 /// has no leader.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -43,6 +45,8 @@ impl Committer {
         let pipeline = Pipeline {
             nodes,
             waiting,
+            next: Vec::new(),
+            next_bytes: 0,
             session: None,
             last_sequence: 0,
             call: None,
@@ -87,6 +91,9 @@ struct Call {
 struct Pipeline {
     nodes: Arc<Nodes>,
     waiting: mpsc::Receiver<(Batch, Reply)>,
+    /// Taken from `waiting` for the next message.
+    next: Vec<(Batch, Reply)>,
+    next_bytes: usize,
     session: Option<u64>,
     last_sequence: u64,
     call: Option<Call>,
@@ -116,15 +123,23 @@ impl Pipeline {
                 }
             }
             let has_room = self.unsent.is_empty() && self.leader.is_none() && self.in_flight.len() < MESSAGES_IN_FLIGHT;
+            let is_worthwhile = self.in_flight.is_empty() || self.next_bytes >= WORTHWHILE_BYTES || self.is_next_full();
+            if has_room && is_worthwhile && !self.next.is_empty() {
+                self.send_next().await;
+                continue;
+            }
+            let is_next_full = self.is_next_full();
             tokio::select! {
                 biased;
                 Some(response) = next_response(&mut self.call) => {
-                    if let Err(status) = response.and_then(|response| self.deliver(response)) {
-                        self.fail_over(&status);
+                    let answered = response.as_ref().map_or(0, |response| response.outcomes.len());
+                    match response.and_then(|response| self.deliver(response)) {
+                        Ok(()) => self.gather(answered).await,
+                        Err(status) => self.fail_over(&status),
                     }
                 }
-                first = self.waiting.recv(), if has_room => match first {
-                    Some(first) => self.take_waiting(first).await,
+                first = self.waiting.recv(), if !is_next_full => match first {
+                    Some(first) => _ = self.take(Some(first)),
                     None => return,
                 },
                 () = &mut silence, if !self.in_flight.is_empty() => {
@@ -139,27 +154,53 @@ impl Pipeline {
         }
     }
 
-    /// Gives ids to the batches that are waiting, and sends them as one message.
-    async fn take_waiting(&mut self, first: (Batch, Reply)) {
+    fn is_next_full(&self) -> bool {
+        self.next_bytes >= MESSAGE_BYTES || self.next.len() >= MESSAGE_BATCHES
+    }
+
+    /// Adds waiting batches to the next message, and says whether there were any.
+    fn take(&mut self, mut first: Option<(Batch, Reply)>) -> bool {
+        let before = self.next.len();
+        while let Some(commit) =
+            first.take().or_else(|| (!self.is_next_full()).then(|| self.waiting.try_recv().ok())?)
+        {
+            self.next_bytes += commit.0.encoded_len();
+            self.next.push(commit);
+        }
+        self.next.len() > before
+    }
+
+    /// Lets the callers that were just answered come back with their next batches. Without this, callers fall into two
+    /// groups that take turns, and each waits out the other's round as well as its own.
+    async fn gather(&mut self, answered: usize) {
+        let everyone = self.next.len() + answered;
+        while self.in_flight.is_empty() && everyone > 1 && self.next.len() < everyone {
+            tokio::task::yield_now().await;
+            if !self.take(None) {
+                break;
+            }
+        }
+    }
+
+    /// Gives ids to the next message's batches, and sends it.
+    async fn send_next(&mut self) {
+        let commits = std::mem::take(&mut self.next);
+        self.next_bytes = 0;
         let session = match self.session().await {
             Ok(session) => session,
             Err(error) => {
-                let waiting = std::iter::once(first).chain(std::iter::from_fn(|| self.waiting.try_recv().ok()));
+                let waiting = commits.into_iter().chain(std::iter::from_fn(|| self.waiting.try_recv().ok()));
                 return waiting.for_each(|(_, reply)| drop(reply.send(Err(error.clone()))));
             }
         };
-        let mut message = Message { session, first_sent: Instant::now(), batches: Vec::new(), replies: Vec::new() };
-        let (mut next, mut bytes) = (Some(first), 0);
-        while let Some((batch, reply)) = next.take() {
-            self.last_sequence += 1;
-            bytes += batch.encoded_len();
-            message.batches.push(batch.into_request(session, self.last_sequence).into());
-            message.replies.push(reply);
-            if bytes < MESSAGE_BYTES && message.batches.len() < MESSAGE_BATCHES {
-                next = self.waiting.try_recv().ok();
-            }
-        }
-        self.unsent.push_back(message);
+        let (batches, replies) = commits
+            .into_iter()
+            .map(|(batch, reply)| {
+                self.last_sequence += 1;
+                (Bytes::from(batch.into_request(session, self.last_sequence)), reply)
+            })
+            .unzip();
+        self.unsent.push_back(Message { session, first_sent: Instant::now(), batches, replies });
         self.send_unsent().await;
     }
 

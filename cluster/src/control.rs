@@ -129,6 +129,9 @@ impl Cluster {
         };
         command.args(["--listen", address]).args(further_args).args((!detached).then_some("--stop-with-stdin"));
         command.arg("--data").arg(self.data_folder(number)).arg("--config").arg(self.folder.join(CONFIG_FILE));
+        // The nodes share this machine's cores. A thread for every core in each would mostly wake and displace the others.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        command.env("TOKIO_WORKER_THREADS", cores.div_ceil(self.size() as usize).to_string());
         command.envs(layout.env.iter().cloned());
         self.process(number).spawn(command, detached)
     }

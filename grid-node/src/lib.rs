@@ -61,7 +61,7 @@ pub struct NodeConfig {
     /// These two count only when the cluster is founded.
     pub shards: u32,
     pub partitions: u32,
-    /// The log that a partition writes between checkpoints. The sequencer writes twice as much, a shard a quarter.
+    /// The log that a partition writes between checkpoints. The sequencer writes four times as much, a shard half.
     pub checkpoint_bytes: u64,
     pub links: LinkFaults,
 }
@@ -75,7 +75,7 @@ impl NodeConfig {
             replace: false,
             shards: 8,
             partitions: 4,
-            checkpoint_bytes: 32 << 20,
+            checkpoint_bytes: 16 << 20,
             links: LinkFaults::default(),
         }
     }

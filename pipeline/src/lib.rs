@@ -1,4 +1,3 @@
-
 pub mod baskets;
 pub mod files;
 pub mod metering;

@@ -169,7 +169,11 @@ fn options(role: Role, is_new: bool) -> Options {
     // Recovery stops at the first bad record. The mark tells whether that lost anything that mattered.
     options.set_wal_recovery_mode(DBRecoveryMode::PointInTime);
     match role {
-        Role::Log => options.set_write_buffer_size(LOG_BUFFER_BYTES),
+        Role::Log => {
+            options.set_write_buffer_size(LOG_BUFFER_BYTES);
+            // Syncing a journal that is overwritten, and so does not grow, needs no write to the file system's own.
+            options.set_recycle_log_file_num(1);
+        }
         Role::State => {
             options.set_write_buffer_size(STATE_BUFFER_BYTES);
             // Long-lived values share blob files with short-lived ones here, unlike in the log.

@@ -12,10 +12,12 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval};
+
+use tokio::time::{Instant, MissedTickBehavior, interval};
 use tonic::Status;
 
 use super::Grid;
+use crate::bounded::up_to;
 use crate::layout::{GroupId, shards_in};
 use crate::sequencer::runs::{self, Order};
 use crate::sequencer::weight;
@@ -23,8 +25,11 @@ use crate::verdict::only_result;
 use crate::wire::sequencer_command::Command;
 use crate::wire::{Chunk, SequencerHead, ShardCommand, ShardVersions, call::Body};
 
-/// How long batches wait when nobody reads them. The longer, the more increments to one key are summed.
-const LINGER: Duration = Duration::from_millis(100);
+/// Batches that nobody reads wait until there are this many, or for this long. The more, the more increments to one
+/// key are summed; the fewer, the sooner a reader is answered.
+const LINGER_BYTES: usize = 4 << 20;
+const LINGER: Duration = Duration::from_secs(1);
+const TICK: Duration = Duration::from_millis(100);
 /// The batches that one round takes.
 const ROUND_BYTES: usize = 16 << 20;
 /// A round of more is made away from the runtime's workers.
@@ -75,7 +80,8 @@ impl Grid {
     async fn deliver_as_leader(self: &Arc<Self>) -> anyhow::Result<()> {
         let mut shards = vec![Progress::default(); self.shards.len()];
         let (mut sending, mut trimming) = (JoinSet::<(usize, Result<u64, Status>)>::new(), JoinSet::new());
-        let mut ticks = interval(LINGER);
+        let mut last_round = (Instant::now(), 0);
+        let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -88,7 +94,10 @@ impl Grid {
                 }
                 () = self.demand.raised.notified() => {}
                 _ = ticks.tick() => {
-                    shards.iter_mut().for_each(|shard| shard.is_due = true);
+                    if let Some(version) = self.is_round_due(last_round) {
+                        last_round = (Instant::now(), version);
+                        shards.iter_mut().for_each(|shard| shard.is_due = true);
+                    }
                     trimming.try_join_next().transpose()?;
                     if let Some(trim) = trimming.is_empty().then(|| self.trim(&shards)).flatten() {
                         trimming.spawn(trim);
@@ -113,6 +122,13 @@ impl Grid {
                 sending.spawn(send.map(move |reply| (shard, reply.and_then(only_result))));
             }
         }
+    }
+
+    /// The latest version, if enough has been committed or enough time has passed since a round began.
+    fn is_round_due(&self, (began, version): (Instant, u64)) -> Option<u64> {
+        let log = &self.sequencer.lock().log;
+        let bytes: usize = log.after(version).take_while(up_to(LINGER_BYTES, weight)).map(weight).sum();
+        (bytes >= LINGER_BYTES || began.elapsed() >= LINGER).then_some(log.head.version)
     }
 
     /// The batches for the next round, and which shards take which.

@@ -33,7 +33,7 @@ const APPENDS_IN_FLIGHT: usize = 8;
 /// How long the sequencer keeps back a message that only reports a commit, for the next entry to carry it instead.
 const COMMIT_NOTICE_DELAY: Duration = Duration::from_millis(2);
 /// How often the sequencer feeds a follower that no commit waits for.
-const SPARE_FOLLOWER_DELAY: Duration = Duration::from_millis(5);
+const SPARE_FOLLOWER_DELAY: Duration = Duration::from_millis(10);
 const SNAPSHOT_PART_BYTES: usize = 1 << 20;
 const SNAPSHOT_PARTS_QUEUED: usize = 4;
 

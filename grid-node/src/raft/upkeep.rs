@@ -48,9 +48,9 @@ impl<'a> Upkeep<'a> {
     fn new(group: &'a Group, checkpoint_bytes: u64) -> Self {
         let checkpoint_bytes = match group.id {
             // Its checkpoint holds the latest batches over again, so it should be well apart from the next.
-            GroupId::Sequencer => checkpoint_bytes.saturating_mul(2),
+            GroupId::Sequencer => checkpoint_bytes.saturating_mul(4),
             // Its entries are the slowest to replay, byte for byte.
-            GroupId::Shard(_) => checkpoint_bytes / 4,
+            GroupId::Shard(_) => checkpoint_bytes / 2,
             GroupId::Partition(_) => checkpoint_bytes,
         };
         Self { group, checkpoint_bytes, last_checkpoint: Instant::now(), unpurged: VecDeque::new(), leader: None }

@@ -1,11 +1,11 @@
 //! End-to-end tests, on real processes. They are one binary, since each further one would be linked apart.
 
 mod analysis;
-mod harness;
-mod metering;
 mod baskets;
 mod chaos;
 mod grid;
-mod servers;
+mod harness;
+mod metering;
 mod runtime;
+mod servers;
 mod tweets;

@@ -1,7 +1,6 @@
 //! A service that writes to PostgreSQL, under load, while the database stops or crawls and the service is killed.
 
 use anyhow::ensure;
-use tallygrid_pipeline::store::PostgresUrl;
 use tokio::time::sleep;
 
 use super::*;

@@ -9,8 +9,9 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::TryStreamExt;
 use serde_json::{Value, json};
-use tallygrid_client::Client;
+use tallygrid_client::{Client, KeyRange};
 use tallygrid_cluster::databases::Database;
+use tallygrid_pipeline::store::PostgresUrl;
 use tallygrid_pipeline::tweets::{Location, Remote, made_up};
 use tallygrid_proto::v1::{Tweet, TweetUser};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -213,5 +214,44 @@ async fn a_store_that_is_gone_does_not_fill_the_stream_and_catches_up_when_it_re
     cluster.restart(2).await?;
     cluster.wait_ready().await?;
     assert_first_made_up(&contents(&second, end).await?.0, 200);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_database_that_comes_back_empty_is_filled_again() -> Result<()> {
+    let database = Database::postgres().await?;
+    // The second store is away throughout, so the stream keeps every record.
+    let cluster = cluster(1).args(["--tweet-store", database.url()]).service(["tweets"]).start().await?;
+    cluster.kill(2).await?;
+    let (store, stream) = (remote(&cluster, 1)?, cluster.client().partition("tweets", 0));
+    let end = send(&store, 0..200).await?;
+    let name = store.stored(end).await?.store;
+    eventually("the hold moves", async || stream.describe().await.is_ok_and(|it| it.holds[&name] == end)).await;
+
+    let sql = database.url().parse::<PostgresUrl>()?.connect().await?;
+    sql.batch_execute("DROP TABLE tweets, users, tweet_store").await?;
+    let end = send(&store, 200..300).await?;
+    assert_first_made_up(&contents(&store, end).await?.0, 300);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_restart_reads_a_source_file_again_only_if_it_has_changed() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, EVENTS)?;
+    let cluster = cluster(1).args(["--source", &file.path().to_string_lossy()]).start().await?;
+    let (grid, marks) = (cluster.client(), KeyRange::prefix("tweets/read/"));
+    eventually("the file is read", async || grid.list_values(&marks).await.is_ok_and(|it| it.1.len() == 1)).await;
+    cluster.kill(1).await?;
+    cluster.restart(1).await?;
+    let log = || std::fs::read_to_string(cluster.log(1)).unwrap_or_default();
+    eventually("the file is skipped", async || log().contains("has been read before")).await;
+    assert_eq!(grid.partition("tweets", 0).describe().await?.end_offset, 5);
+
+    cluster.kill(1).await?;
+    std::fs::write(&file, r#"{"id": 3, "text": "newer", "user": {"id": 20}}"#)?;
+    cluster.restart(1).await?;
+    cluster.wait_ready().await?;
+    assert_eq!(contents(&remote(&cluster, 1)?, 6).await?.0[1].text, "newer");
     Ok(())
 }
