@@ -18,6 +18,7 @@ use crate::output::Cell;
 const CALL_BYTES: usize = 8 << 20;
 /// What a cell takes besides its text.
 const CELL_BYTES: usize = 8;
+const LOOKALIKES_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 #[command(after_help = "These columns are facts, not levels: from, rollover, multiplier, net, resets, quantity.")]
@@ -45,6 +46,11 @@ pub async fn run(mut args: Args, metering: &Metering, global: &Global) -> Result
     let file = block_in_place(read).with_context(|| name.clone())?;
     let report = Report::new(&name, None);
     report.say(&format!("{name}: {}", file.describe()));
+    for [level, one, other] in file.lookalikes().into_iter().take(LOOKALIKES_SHOWN) {
+        report.say(&format!(
+            "warning: `{one}` and `{other}` are two members of {level}. If they are one, spell them alike and import again"
+        ));
+    }
     let sent = send_dictionary(metering, file, args.dry_run, &report).await;
     let (changed, unchanged) = sent.with_context(|| name.clone())?;
     let refused = report.refused.load(Relaxed);

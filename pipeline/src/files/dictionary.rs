@@ -1,9 +1,12 @@
 //! A dictionary file: a row for each meter, with its members and the facts declared about it.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
 use jiff::Timestamp;
 use tallygrid_proto::v1::MeterRow;
+use unicode_normalization::UnicodeNormalization;
 
 use super::columns::{METER, meter_id, title};
 use super::input::Input;
@@ -105,6 +108,21 @@ impl DictionaryFile {
             Some(names.collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty()).unwrap_or("none".into())
         };
         format!("{}; levels: {}; declared facts: {}", self.format, list(false), list(true))
+    }
+
+    /// Members of one level that may be one name typed in two ways: the level, and both spellings. Names are taken
+    /// exactly, so each gets totals of its own.
+    pub fn lookalikes(&self) -> Vec<[&str; 3]> {
+        let mut found = Vec::new();
+        for (at, level) in self.columns.iter().enumerate().filter(|(_, name)| !RESERVED.contains(&name.as_str())) {
+            let members: BTreeSet<&str> = self.rows.iter().map(|row| row.cells[at].as_str()).collect();
+            let mut by_likeness = HashMap::default();
+            for member in members {
+                let likeness = member.nfkc().collect::<String>().trim_end_matches(['.', ',', ';']).to_lowercase();
+                found.extend(by_likeness.insert(likeness, member).map(|other| [level.as_str(), other, member]));
+            }
+        }
+        found
     }
 }
 

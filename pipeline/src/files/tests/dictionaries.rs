@@ -51,3 +51,12 @@ fn doubts_about_a_dictionary_are_asked_about() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn members_that_may_be_one_name_are_pointed_out() {
+    let text = "meter,city\na,Oslo\nb,OSLO\nc,Bergen\nd,Bergen.\ne,Bergen\nf,Moss\n";
+    let options = options("--timezone UTC").text;
+    let (input, _file) = input(text, &options).unwrap();
+    let file = DictionaryFile::read(input, &options, &[]).unwrap();
+    assert_eq!(file.lookalikes(), [["city", "Bergen", "Bergen."], ["city", "OSLO", "Oslo"]]);
+}
