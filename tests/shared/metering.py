@@ -44,7 +44,7 @@ class Cluster:
         return [BINARY, *map(str, args), "--addr", ",".join(self.addresses), "--format", "csv"]
 
     def run(self, *args: str | Path) -> list[dict[str, str]]:
-        done = subprocess.run(self.command(*args), capture_output=True, text=True, timeout=COMMAND_SECONDS)
+        done = subprocess.run(self.command(*args), capture_output=True, text=True, check=False, timeout=COMMAND_SECONDS)
         assert done.returncode == 0, f"{args}: exit {done.returncode}: {done.stderr}"
         return list(csv.DictReader(io.StringIO(done.stdout)))
 
@@ -205,7 +205,9 @@ def cambridge() -> None:
     with cluster(1, "UTC") as grid:
         file = grid.write("cambridge.csv", lzma.decompress((DATA / "cambridge_101_buildings_2019.csv.xz").read_bytes()))
         columns = ["--meter-column", "building", "--time-column", "datetime", "--value-column", "3"]
-        as_registers = subprocess.run(grid.command("ingest", file, *columns), capture_output=True, text=True)
+        as_registers = subprocess.run(
+            grid.command("ingest", file, *columns), capture_output=True, text=True, check=False
+        )
         assert as_registers.returncode == 1 and "--kind interval" in as_registers.stderr
         grid.run("ingest", file, *columns, *INTERVALS)
         expect("the year", grid.rollup("all", "year"), {("all", "2019"): Decimal("86980590.2")})
