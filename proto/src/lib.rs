@@ -7,7 +7,6 @@ pub mod transport;
 
 /// Messages, clients and servers of the `tallygrid.v1` package.
 #[allow(clippy::doc_overindented_list_items, clippy::doc_lazy_continuation)] // the comments are written for .proto files
-#[cfg(not(doctest))]
 pub mod v1 {
     tonic::include_proto!("tallygrid.v1");
 }
