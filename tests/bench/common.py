@@ -7,7 +7,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "target" / "bench"
-PEERS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tallygrid" / "peers"
+# PostgreSQL refuses to run as root, and the user that it runs as instead cannot reach root's home.
+CACHE = Path("/var/cache" if os.getuid() == 0 else os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+PEERS = CACHE / "tallygrid" / "peers"
 
 
 @dataclass(frozen=True)
