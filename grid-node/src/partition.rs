@@ -212,9 +212,10 @@ impl Machine for Partition {
             if stream.saved.start < stream.head.start && !stream.saved.is_empty() {
                 changes.delete_range(&[&record_key(name, stream.saved.start)], &[&record_key(name, stream.head.start)]);
             }
-            for (offset, record) in (stream.first_in_memory()..).zip(&stream.in_memory) {
-                changes.put(&[&record_key(name, offset)], record);
-            }
+            let (name, records) = (name.clone(), (stream.first_in_memory()..).zip(stream.in_memory.clone()));
+            changes.later(move |changes| {
+                records.for_each(|(offset, record)| changes.put(&[&record_key(&name, offset)], &record))
+            });
             stream.saved = stream.head.start..stream.head.end;
         }
         self.producers.write_changes(changes);

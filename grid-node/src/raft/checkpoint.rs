@@ -22,7 +22,10 @@ pub struct Changes {
     edits: Edits,
     prefix: [u8; 4],
     key: Vec<u8>,
+    postponed: Vec<Postponed>,
 }
+
+type Postponed = Box<dyn FnOnce(&mut Changes) + Send>;
 
 /// openraft's snapshot. Sending one reads whichever checkpoint is the latest by then, which does no harm: it holds only
 /// committed entries, and says itself how many.
@@ -60,10 +63,11 @@ impl Checkpoint {
     }
 
     pub fn changes(&self) -> Changes {
-        Changes { edits: Edits::new(), prefix: self.prefix, key: Vec::new() }
+        Changes { edits: Edits::new(), prefix: self.prefix, key: Vec::new(), postponed: Vec::new() }
     }
 
     pub fn save(&self, mut changes: Changes, meta: &Meta) -> io::Result<()> {
+        std::mem::take(&mut changes.postponed).into_iter().for_each(|write| write(&mut changes));
         changes.put(&[], &CheckpointMeta::from(meta).encode_to_vec());
         self.database.write(changes.edits)
     }
@@ -100,6 +104,12 @@ fn decode_meta(stored: &[u8]) -> io::Result<Meta> {
 }
 
 impl Changes {
+    /// For bulky rows that are cheap to share. They are copied after the machine's lock is released, since a copy that
+    /// keeps the runtime's workers waiting for that lock also stops the heartbeats of every group.
+    pub fn later(&mut self, write: impl FnOnce(&mut Self) + Send + 'static) {
+        self.postponed.push(Box::new(write));
+    }
+
     pub fn put(&mut self, key: &[&[u8]], value: &[u8]) {
         self.join(key);
         self.edits.put(&self.key, value);

@@ -136,9 +136,12 @@ impl CommitLog {
     pub fn write_changes(&mut self, changes: &mut Changes) {
         changes.put(&[&[HEAD_ROW]], &self.head.encode_to_vec());
         self.dropped.drain(..).for_each(|version| changes.delete(&[&[CHUNK_ROW], &version.to_be_bytes()]));
-        for chunk in self.after(self.saved_version) {
-            changes.put(&[&[CHUNK_ROW], &chunk.last_version.to_be_bytes()], &chunk.encode_to_vec());
-        }
+        let chunks: Vec<Chunk> = self.after(self.saved_version).cloned().collect();
+        changes.later(|changes| {
+            for chunk in chunks {
+                changes.put(&[&[CHUNK_ROW], &chunk.last_version.to_be_bytes()], &chunk.encode_to_vec());
+            }
+        });
         self.saved_version = self.head.version;
     }
 
