@@ -44,6 +44,8 @@ struct Global {
     #[arg(long, global = true, env = "TALLYGRID_ADDR", value_name = "HOST:PORT", value_delimiter = ',')]
     #[arg(default_value = connect::DEFAULT_ADDRESS)]
     addr: Vec<String>,
+    #[command(flatten)]
+    connection: connect::Options,
     /// How to print results
     #[arg(long, global = true, value_enum, default_value_t)]
     format: Format,

@@ -88,8 +88,7 @@ pub async fn processes(client: Client, window: Duration) -> Result<Vec<(Client, 
     };
     let first = ask(client).await?;
     let peers = first.1.peers.clone();
-    let answers =
-        join_all(peers.iter().map(async |peer| ask(Client::with_patience([peer], PEER_PATIENCE)?).await)).await;
+    let answers = join_all(peers.iter().map(async |peer| ask(first.0.at([peer], PEER_PATIENCE)?).await)).await;
     let mut processes = vec![first];
     for (peer, answer) in peers.iter().zip(answers) {
         match answer {

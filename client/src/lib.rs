@@ -30,12 +30,12 @@ use std::time::Duration;
 use tallygrid_proto::v1::cluster_service_client::ClusterServiceClient;
 use tallygrid_proto::v1::{StatusRequest, StatusResponse};
 use tonic::Status;
-use tonic::transport::Channel;
 
 pub use batch::Batch;
 pub use error::Error;
 pub use read::{KeyRange, Scan, Snapshot};
 pub use stream::Partition;
+pub use tallygrid_proto::transport::{Channel, Connector};
 pub use watch::Watch;
 
 use commit::Committer;
@@ -62,8 +62,39 @@ impl Client {
         addresses: impl IntoIterator<Item = impl AsRef<str>>,
         patience: Duration,
     ) -> Result<Self, Error> {
-        let nodes = Arc::new(Nodes::new(addresses, patience)?);
-        Ok(Self { committer: Committer::spawn(nodes.clone()), nodes })
+        Self::with_connector(addresses, Connector::default(), patience)
+    }
+
+    /// As [`Client::with_patience`], with the connector's TLS settings, token and keyspace.
+    pub fn with_connector(
+        addresses: impl IntoIterator<Item = impl AsRef<str>>,
+        connector: Connector,
+        patience: Duration,
+    ) -> Result<Self, Error> {
+        Nodes::new(addresses, connector, patience).map(Self::over)
+    }
+
+    fn over(nodes: Nodes) -> Self {
+        let nodes = Arc::new(nodes);
+        Self { committer: Committer::spawn(nodes.clone()), nodes }
+    }
+
+    /// A client of other servers, with this one's TLS settings, token and keyspace.
+    pub fn at(&self, addresses: impl IntoIterator<Item = impl AsRef<str>>, patience: Duration) -> Result<Self, Error> {
+        Self::with_connector(addresses, self.connector().clone(), patience)
+    }
+
+    /// A client of another keyspace, over the same connections. It has a commit stream of its own, so keep it.
+    pub fn in_keyspace(&self, name: &str) -> Self {
+        Self::over(self.nodes.in_keyspace(name))
+    }
+
+    pub fn keyspace(&self) -> &str {
+        self.connector().keyspace()
+    }
+
+    pub fn connector(&self) -> &Connector {
+        &self.nodes.connector
     }
 
     /// Applies a batch, whole and once, and returns its version.

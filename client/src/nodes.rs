@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tallygrid_proto::limits::MESSAGE_BYTES;
-use tallygrid_proto::transport::{self, is_transient};
+use tallygrid_proto::transport::{Channel, Connector, is_transient};
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tokio::time::{Instant, sleep, timeout};
-use tonic::transport::Channel;
 use tonic::{Code, Status};
 
 use crate::Error;
@@ -29,23 +28,38 @@ pub struct Nodes {
     current: AtomicUsize,
     last_failures: Mutex<Vec<Option<Instant>>>,
     ever_reached: AtomicBool,
+    pub connector: Connector,
     pub patience: Duration,
 }
 
 impl Nodes {
-    pub fn new(addresses: impl IntoIterator<Item = impl AsRef<str>>, patience: Duration) -> Result<Self, Error> {
+    pub fn new(
+        addresses: impl IntoIterator<Item = impl AsRef<str>>,
+        connector: Connector,
+        patience: Duration,
+    ) -> Result<Self, Error> {
         let addresses: Vec<String> = addresses.into_iter().map(|address| address.as_ref().trim().into()).collect();
         if addresses.is_empty() {
             return Err(Error::invalid("a client needs at least one address"));
         }
-        let open = |address: &String| {
-            let has_port = address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-            let channel = transport::channel(address).ok().filter(|_| has_port && !address.contains('/'));
-            channel.ok_or_else(|| Error::invalid(format!("`{address}` is not an address of the form host:port")))
-        };
+        let open = |address: &String| connector.channel(address).map_err(|error| Error::invalid(error.to_string()));
         let channels = addresses.iter().map(open).collect::<Result<_, _>>()?;
         let last_failures = Mutex::new(vec![None; addresses.len()]);
-        Ok(Self { addresses, channels, last_failures, current: 0.into(), ever_reached: false.into(), patience })
+        let (current, ever_reached) = Default::default();
+        Ok(Self { addresses, channels, last_failures, current, ever_reached, connector, patience })
+    }
+
+    /// The same connections, for calls in another keyspace, whose leader may be another node.
+    pub fn in_keyspace(&self, name: &str) -> Self {
+        Self {
+            addresses: self.addresses.clone(),
+            channels: self.channels.iter().map(|channel| channel.in_keyspace(name)).collect(),
+            current: self.current.load(Relaxed).into(),
+            last_failures: Mutex::new(self.last_failures.lock().clone()),
+            ever_reached: self.ever_reached.load(Relaxed).into(),
+            connector: self.connector.in_keyspace(name),
+            patience: self.patience,
+        }
     }
 
     /// The node to use now, and its position for [`Nodes::failed`].

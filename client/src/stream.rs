@@ -2,14 +2,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tallygrid_proto::limits::MESSAGE_BYTES;
-use tallygrid_proto::transport::transfer_time;
+use tallygrid_proto::transport::{Channel, transfer_time};
 use tallygrid_proto::v1::stream_service_client::StreamServiceClient;
 use tallygrid_proto::v1::{
     AppendRequest, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest, OpenProducerRequest,
     ReleaseRequest,
 };
 use tokio::sync::Mutex;
-use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use crate::nodes::ATTEMPT_TIMEOUT;

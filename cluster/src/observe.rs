@@ -4,12 +4,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
-use tallygrid_proto::transport;
+use tallygrid_proto::transport::{self, Channel};
 use tallygrid_proto::v1::cluster_service_client::ClusterServiceClient;
 use tallygrid_proto::v1::stage_service_client::StageServiceClient;
 use tallygrid_proto::v1::{GetReadinessRequest, StatusRequest, StatusResponse};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use crate::{Cluster, Fault, PATIENCE, POLL};

@@ -71,7 +71,8 @@ impl Founding {
         if let Some(layout) = identity.layout {
             return Ok((identity.id, layout));
         }
-        let clients = config.members.iter().map(|address| peer::client(address)).collect::<anyhow::Result<Vec<_>>>()?;
+        let clients = config.members.iter().map(|address| peer::client(&config.connector, address));
+        let clients = clients.collect::<anyhow::Result<Vec<_>>>()?;
         let layout = loop {
             let hellos = (1..).zip(clients.clone()).map(|(number, mut client)| async move {
                 if number == config.number {

@@ -29,6 +29,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use prometheus_client::registry::Registry;
 use tallygrid_proto::limits::MESSAGE_BYTES;
+use tallygrid_proto::transport::Connector;
 use tallygrid_proto::v1::cluster_service_server::ClusterServiceServer;
 use tallygrid_proto::v1::grid_service_server::GridServiceServer;
 use tallygrid_proto::v1::stream_service_server::StreamServiceServer;
@@ -64,6 +65,8 @@ pub struct NodeConfig {
     /// The log that a partition writes between checkpoints. The sequencer writes four times as much, a shard half.
     pub checkpoint_bytes: u64,
     pub links: LinkFaults,
+    /// Makes the connections to other nodes.
+    pub connector: Connector,
 }
 
 impl NodeConfig {
@@ -77,6 +80,7 @@ impl NodeConfig {
             partitions: 4,
             checkpoint_bytes: 16 << 20,
             links: LinkFaults::default(),
+            connector: Connector::default(),
         }
     }
 

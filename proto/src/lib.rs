@@ -1,6 +1,7 @@
 //! The gRPC API of tallygrid: the code generated from `tallygrid/v1/*.proto`, and the limits and transport settings
 //! that both ends of a connection share.
 
+pub mod keyspace;
 pub mod limits;
 pub mod planted;
 pub mod transport;

@@ -1,31 +1,26 @@
 //! HTTP/2 settings for every tallygrid client and server, and what a failed call means.
 
+mod channel;
+
 use std::time::Duration;
 
-use tonic::transport::{Channel, Endpoint, Server};
+use tonic::transport::Server;
 use tonic::{Code, Status};
+
+pub use channel::{Channel, Connector, SettingError};
 
 const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 /// Far above a stream's window, so that one unread stream cannot starve the others, and so that h2 does not take many
 /// small unread frames for an attack and close the connection.
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 const FRAME_BYTES: u32 = 1 << 20;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(2);
-const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Every call that a client gives up on is a reset, and a failover gives up on many at once.
 const PENDING_RESETS: usize = 4096;
 
-/// A channel to `host:port`, which connects on first use and again after a break.
-pub fn channel(address: &str) -> Result<Channel, tonic::transport::Error> {
-    Ok(Endpoint::from_shared(format!("http://{address}"))?
-        .connect_timeout(CONNECT_TIMEOUT)
-        .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
-        .keep_alive_timeout(KEEPALIVE_TIMEOUT)
-        .connect_lazy())
+/// A plaintext channel to `host:port`, in the default keyspace. [`Connector`] makes the other kinds.
+pub fn channel(address: &str) -> Result<Channel, SettingError> {
+    Connector::default().channel(address)
 }
 
 /// A server with the matching settings. One that is given its own listener must set `TCP_NODELAY` on it.

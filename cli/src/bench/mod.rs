@@ -141,7 +141,8 @@ async fn batches(load: &Load, depth: u32, unary: bool, global: &Global) -> anyho
     let before = sum(&client, &load.prefix).await?;
     if unary {
         let address = unary::best_address(&client, &global.addr).await?;
-        let stubs = futures::future::try_join_all((0..load.clients).map(|_| Stub::connect(address))).await?;
+        let connect = |_| Stub::connect(client.connector(), address);
+        let stubs = futures::future::try_join_all((0..load.clients).map(connect)).await?;
         run.drive(
             stubs
                 .into_iter()

@@ -2,10 +2,9 @@
 
 use prost::Message;
 use tallygrid_client::{Batch, Client};
-use tallygrid_proto::transport;
+use tallygrid_proto::transport::{Channel, Connector};
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tallygrid_proto::v1::{CommitRequest, OpenSessionRequest};
-use tonic::transport::Channel;
 
 pub struct Stub {
     grid: GridServiceClient<Channel>,
@@ -14,8 +13,8 @@ pub struct Stub {
 }
 
 impl Stub {
-    pub async fn connect(address: &str) -> anyhow::Result<Self> {
-        let mut grid = GridServiceClient::new(transport::channel(address)?);
+    pub async fn connect(connector: &Connector, address: &str) -> anyhow::Result<Self> {
+        let mut grid = GridServiceClient::new(connector.channel(address)?);
         let session = grid.open_session(OpenSessionRequest {}).await?.into_inner().session;
         Ok(Self { grid, session, sequence: 0 })
     }

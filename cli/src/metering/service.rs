@@ -8,9 +8,9 @@ use indicatif::ProgressBar;
 use jiff::tz::TimeZone;
 use tallygrid_client::{Client, Error};
 use tallygrid_proto::limits::MESSAGE_BYTES;
+use tallygrid_proto::transport::Channel;
 use tallygrid_proto::v1::metering_service_client::MeteringServiceClient;
 use tallygrid_proto::v1::{CatchUpRequest, DescribeMeteringRequest, DescribeMeteringResponse, ListMetersRequest};
-use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
 use crate::output::printable;

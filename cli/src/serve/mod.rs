@@ -103,7 +103,8 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
         Command::Up { server, member, pipeline } => {
             let mut process = Process::bind(server, member.address()?).await?;
             let grid = process.add_node(member)?;
-            process.add_pipeline(Role::value_variants(), &pipeline, Client::new(grid)?).await?;
+            let grid = Client::new(grid)?.in_keyspace(global.keyspace());
+            process.add_pipeline(Role::value_variants(), &pipeline, grid).await?;
             process.run().await
         }
         Command::Node { server, member } => {

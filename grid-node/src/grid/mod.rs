@@ -65,7 +65,7 @@ impl Grid {
     ) -> anyhow::Result<Arc<Self>> {
         let number = number_of(id);
         let caller = Caller { cluster: layout.cluster_id(), number, faults: config.links.clone() };
-        let peers = Arc::new(Peers::new(caller, &config.members));
+        let peers = Arc::new(Peers::new(caller, config.connector.clone(), &config.members));
         let sequencer = Cell::new(Sequencer::new(layout.shards as usize, Limits::default()));
         let shards: Vec<_> = (0..layout.shards).map(|_| Cell::new(Shard::default())).collect();
         let partitions: Vec<_> = (0..layout.partitions).map(|_| Cell::new(Partition::default())).collect();

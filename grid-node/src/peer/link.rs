@@ -7,10 +7,10 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
+use tallygrid_proto::transport::Channel;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
-use tonic::transport::Channel;
 
 use super::{Caller, FRAME_ITEMS, Failure};
 use crate::wire::peer_service_client::PeerServiceClient;

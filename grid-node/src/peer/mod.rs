@@ -8,10 +8,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tallygrid_proto::limits::MESSAGE_BYTES;
-use tallygrid_proto::transport;
+use tallygrid_proto::transport::{Channel, Connector};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
 use tonic::{Request, Status};
 
 pub use faults::{LinkFault, LinkFaults};
@@ -91,14 +90,16 @@ impl Caller {
 /// The links to every other node.
 pub struct Peers {
     caller: Caller,
+    connector: Connector,
     addresses: Vec<String>,
     /// By node number less one, then by lane.
     links: Vec<[Arc<Link>; 2]>,
 }
 
 impl Peers {
-    pub fn new(caller: Caller, addresses: &[String]) -> Self {
-        Self { caller, addresses: addresses.into(), links: addresses.iter().map(|_| Default::default()).collect() }
+    pub fn new(caller: Caller, connector: Connector, addresses: &[String]) -> Self {
+        let links = addresses.iter().map(|_| Default::default()).collect();
+        Self { caller, connector, addresses: addresses.into(), links }
     }
 
     /// Keeps the links open.
@@ -154,12 +155,10 @@ impl Peers {
     }
 
     fn client(&self, node: u32) -> anyhow::Result<PeerServiceClient<Channel>> {
-        client(&self.addresses[node as usize - 1])
+        client(&self.connector, &self.addresses[node as usize - 1])
     }
 }
 
-pub fn client(address: &str) -> anyhow::Result<PeerServiceClient<Channel>> {
-    let channel = transport::channel(address)
-        .map_err(|_| anyhow::anyhow!("`{address}` is not an address of the form host:port"))?;
-    Ok(PeerServiceClient::new(channel).max_decoding_message_size(FRAME_BYTES))
+pub fn client(connector: &Connector, address: &str) -> anyhow::Result<PeerServiceClient<Channel>> {
+    Ok(PeerServiceClient::new(connector.channel(address)?).max_decoding_message_size(FRAME_BYTES))
 }

@@ -7,13 +7,12 @@ use std::time::Duration;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tallygrid_proto::limits::MESSAGE_BYTES;
-use tallygrid_proto::transport;
+use tallygrid_proto::transport::Channel;
 use tallygrid_proto::v1::basket_writer_service_client::BasketWriterServiceClient;
 use tallygrid_proto::v1::{
     BasketDemand, BasketServerReport, ReadBasketRequest, ReadBasketResponse, ReportBasketsRequest, WriteBasketsRequest,
 };
 use tokio::time::timeout;
-use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use super::changes::Reports;
@@ -86,10 +85,11 @@ impl Servers {
     fn client(&self, server: &str) -> Result<BasketWriterServiceClient<Channel>, Status> {
         let sharding = self.directory.current();
         let entry = sharding.config.servers.get(server).ok_or_else(|| Status::unavailable("it has been removed"))?;
+        let connector = self.directory.grid.connector();
         let mut channels = self.channels.lock();
         let channel = match channels.get(&entry.address) {
             Some(channel) => channel.clone(),
-            None => transport::channel(&entry.address).map_err(|error| Status::unavailable(error.to_string()))?,
+            None => connector.channel(&entry.address).map_err(|error| Status::unavailable(error.to_string()))?,
         };
         channels.insert(entry.address.clone(), channel.clone());
         Ok(BasketWriterServiceClient::new(channel).max_decoding_message_size(MESSAGE_BYTES))

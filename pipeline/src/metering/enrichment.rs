@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tallygrid_client::Client;
 use tallygrid_proto::limits::MESSAGE_BYTES;
+use tallygrid_proto::transport::Channel;
 use tallygrid_proto::v1::enrichment_service_client::EnrichmentServiceClient;
 use tallygrid_proto::v1::enrichment_service_server::EnrichmentService;
 use tallygrid_proto::v1::{AwaitChangesRequest, AwaitChangesResponse, EnrichRequest, EnrichResponse};
 use tokio::time::timeout;
-use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
 use super::catalog::Catalog;
@@ -76,7 +76,7 @@ impl Enricher {
         let connect = || async {
             let instances = runtime.peers_sharing(STAGE);
             anyhow::ensure!(!instances.is_empty(), "no process runs enrichment: start `tallygrid service enrichment`");
-            Ok(Client::with_patience(instances, REMOTE_PATIENCE)?)
+            Ok(runtime.grid().at(instances, REMOTE_PATIENCE)?)
         };
         Self::Remote(caller.patiently(connect).await)
     }

@@ -89,7 +89,7 @@ impl Consumer {
 
     async fn peer_with(&self, offset: u64) -> Option<Remote> {
         for address in self.runtime.peers() {
-            let Ok(peer) = Client::with_patience([address], PEER_PATIENCE).map(Remote) else { continue };
+            let Ok(peer) = self.runtime.grid().at([address], PEER_PATIENCE).map(Remote) else { continue };
             if peer.stored(0).await.is_ok_and(|store| store.offset >= offset) {
                 return Some(peer);
             }

@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tallygrid_proto::transport::is_transient;
+use tallygrid_proto::transport::{Channel, is_transient};
 use tokio::time::{sleep, timeout};
-use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
 use super::Load;

@@ -16,11 +16,10 @@ use clap::ValueEnum;
 use fastrand::Rng;
 use parking_lot::Mutex;
 use tallygrid_client::{Client, Error};
-use tallygrid_proto::transport;
+use tallygrid_proto::transport::{self, Channel};
 use tokio::sync::{RwLock, RwLockReadGuard};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use tonic::transport::Channel;
 
 use crate::history::{Anomaly, Answer, History, Op, Request};
 pub use metering::{ANALYSIS_SERVICES, SERVICES};

@@ -3,11 +3,10 @@
 use fastrand::Rng;
 use tallygrid_client::{Batch, Client, KeyRange};
 use tallygrid_pipeline::metering::decimal::{self, ONE};
-use tallygrid_proto::transport::channel;
+use tallygrid_proto::transport::{Channel, channel};
 use tallygrid_proto::v1::analysis_service_client::AnalysisServiceClient;
 use tallygrid_proto::v1::metering_service_client::MeteringServiceClient;
 use tallygrid_proto::v1::*;
-use tonic::transport::Channel;
 use tonic::{Code, Response, Streaming};
 
 use crate::harness::*;

@@ -5,13 +5,12 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use tallygrid_client::{Batch, Client, KeyRange};
 use tallygrid_cluster::{SEQUENCER, leader_of};
-use tallygrid_proto::transport;
+use tallygrid_proto::transport::{self, Channel};
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tallygrid_proto::v1::{CommitRequest, Increment, OpenSessionRequest, Put, ReadRequest};
 use tallygrid_tests::replicas;
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
-use tonic::transport::Channel;
 
 use crate::harness::*;
 
