@@ -4,6 +4,7 @@ mod baskets;
 mod bench;
 mod cluster;
 mod connect;
+mod console;
 mod demo;
 mod exit;
 mod kv;

@@ -1,6 +1,6 @@
 //! `tallygrid baskets`: showing and changing where raw readings are stored.
 
-mod show;
+pub mod show;
 
 use std::time::Duration;
 

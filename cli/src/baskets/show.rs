@@ -6,16 +6,16 @@ use tallygrid_proto::v1::{Basket, BasketCopy, DescribeShardingResponse, HeldBask
 use crate::Global;
 
 /// One copy, as the config and its server see it.
-struct CopyView<'a> {
-    basket: &'a Basket,
-    copy: &'a BasketCopy,
-    held: Option<&'a HeldBasket>,
-    state: &'static str,
+pub struct CopyView<'a> {
+    pub basket: &'a Basket,
+    pub copy: &'a BasketCopy,
+    pub held: Option<&'a HeldBasket>,
+    pub state: &'static str,
 }
 
 const COMPLETE: &str = "complete";
 
-fn views(sharding: &DescribeShardingResponse) -> Vec<CopyView<'_>> {
+pub fn views(sharding: &DescribeShardingResponse) -> Vec<CopyView<'_>> {
     let periods = sharding.config.iter().flat_map(|config| &config.periods);
     let mut views = Vec::new();
     for basket in periods.flat_map(|period| &period.baskets) {

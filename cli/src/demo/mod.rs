@@ -1,6 +1,7 @@
 //! `tallygrid demo`: the whole system on this machine, with its leader killed midway.
 
 mod city;
+mod live;
 
 use std::collections::BTreeMap;
 use std::io::{self, Cursor};
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::HumanCount;
 use tallygrid_cluster::Cluster;
 use tallygrid_pipeline::files::{DictionaryFile, Input, ReadingOptions, ReadingsFile, TextOptions};
@@ -21,7 +22,8 @@ use tokio_util::sync::CancellationToken;
 use crate::Global;
 use crate::metering::{Load, Metering, Report, next, rpc, send_dictionary};
 use crate::output::Cell;
-use city::{City, Truth};
+use crate::serve::stop_requests;
+use city::{City, Simulation, Truth};
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -34,6 +36,9 @@ pub struct Args {
     /// The days of hourly readings
     #[arg(long, default_value_t = 14, value_parser = 1..=730)]
     days: i64,
+    /// Afterwards keep the cluster up and the city running, to be watched on the console, until Ctrl-C
+    #[arg(long)]
+    keep: bool,
 }
 
 #[derive(clap::Subcommand)]
@@ -44,22 +49,36 @@ enum Other {
 
 pub async fn run(args: Args, global: &Global) -> Result<()> {
     let city = City { meters: args.meters as usize, days: args.days as i32 };
+    let stop = stop_requests(false)?;
     let demo = async {
         match args.other {
-            Some(Other::Tweets) => crate::tweets::trial::demo(global).await,
-            None => meter_a_city(city, global).await,
+            Some(Other::Tweets) => crate::tweets::trial::demo(global).await.map(|()| None),
+            None => meter_a_city(city, global).await.map(Some),
         }
     };
-    tokio::select! {
-        outcome = demo => outcome,
-        _ = tokio::signal::ctrl_c() => bail!("interrupted"),
+    match stop.run_until_cancelled(demo).await.context("interrupted")?? {
+        Some((cluster, simulation)) if args.keep => {
+            stop.run_until_cancelled(live::keep_running(&cluster, simulation)).await.unwrap_or(Ok(()))
+        }
+        Some(_) => {
+            eprintln!("To watch the city go on, and break the cluster yourself, add --keep.");
+            Ok(())
+        }
+        None => Ok(()),
     }
 }
 
-async fn meter_a_city(city: City, global: &Global) -> Result<()> {
+/// The address of the console on a node that does not lead, and so is not the next to be killed.
+async fn console(cluster: &Cluster) -> Result<String> {
+    let follower = if cluster.leader().await? == 1 { 2 } else { 1 };
+    Ok(format!("http://{}/", cluster.address(follower)))
+}
+
+async fn meter_a_city(city: City, global: &Global) -> Result<(Cluster, Simulation)> {
     let config = format!("timezone = '{}'", city::ZONE);
     let cluster = Cluster::builder(std::env::current_exe()?).nodes(3).config(config).start().await?;
     eprintln!("Three nodes are up, at {}.", cluster.addresses().join(", "));
+    eprintln!("The console is at {}", console(&cluster).await?);
     let metering = Metering::new(cluster.client());
 
     let dictionary = Input::pipe(Cursor::new(city.dictionary()), None);
@@ -68,7 +87,8 @@ async fn meter_a_city(city: City, global: &Global) -> Result<()> {
 
     eprintln!("Streaming {} days of hourly readings from {} meters.", city.days, HumanCount(city.meters as u64));
     let started = Instant::now();
-    let (truth, loaded) = stream(city, &cluster, &metering).await?;
+    let (simulation, loaded) = stream(city, &cluster, &metering).await?;
+    let truth = &simulation.truth;
     metering.catch_up().await?;
     let [loaded, late, repeated, zeros] = [loaded, truth.late, truth.repeated, truth.zeros].map(HumanCount);
     let took = started.elapsed();
@@ -79,13 +99,13 @@ async fn meter_a_city(city: City, global: &Global) -> Result<()> {
         rows.write([total.member.into(), total.period.into(), Cell::number(total.total)])?;
     }
     rows.finish()?;
-    check(&metering, &truth).await?;
+    check(&metering, truth).await?;
     eprintln!("\nAll {} daily totals equal the simulator's own sums, exactly.", HumanCount(truth.used.len() as u64));
-    Ok(())
+    Ok((cluster, simulation))
 }
 
-/// Pipes the simulator into the loader, and returns its sums and the number of readings stored.
-async fn stream(city: City, cluster: &Cluster, metering: &Metering) -> Result<(Truth, u64)> {
+/// Pipes the simulator into the loader, and returns it with the number of readings stored.
+async fn stream(city: City, cluster: &Cluster, metering: &Metering) -> Result<(Simulation, u64)> {
     let (from_city, to_loader) = io::pipe()?;
     let (halfway, killed) = (CancellationToken::new(), CancellationToken::new());
     let report = Arc::new(Report::new("city", None));
@@ -98,12 +118,7 @@ async fn stream(city: City, cluster: &Cluster, metering: &Metering) -> Result<(T
             })
         }
     });
-    let loading = async {
-        let survey = || ReadingsFile::survey(Input::pipe(from_city, None), &ReadingOptions::default());
-        let file = spawn_blocking(survey).await??;
-        let load = Load::begin(metering, metering.describe().await?.partitions, "the simulated city").await?;
-        load.send(file, &report, CancellationToken::new()).await
-    };
+    let loading = async { send(&begin_load(metering).await?, Input::pipe(from_city, None), &report).await };
     let killed = killed.drop_guard();
     let killing = async {
         let _lets_the_city_go_on = killed;
@@ -118,6 +133,15 @@ async fn stream(city: City, cluster: &Cluster, metering: &Metering) -> Result<(T
     };
     tokio::try_join!(loading, killing)?;
     Ok((simulator.await??, report.loaded.load(Relaxed)))
+}
+
+async fn begin_load(metering: &Metering) -> Result<Load> {
+    Load::begin(metering, metering.describe().await?.partitions, "the simulated city").await
+}
+
+async fn send(load: &Load, readings: Input, report: &Arc<Report>) -> Result<()> {
+    let file = spawn_blocking(|| ReadingsFile::survey(readings, &ReadingOptions::default())).await??;
+    load.send(file, report, CancellationToken::new()).await
 }
 
 async fn rollup(metering: &Metering, level: &str, window: &str) -> Result<Vec<Total>> {

@@ -104,18 +104,19 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
             let mut process = Process::bind(server, member.address()?).await?;
             let grid = process.add_node(member)?;
             let grid = Client::new(grid)?.in_keyspace(global.keyspace());
-            process.add_pipeline(Role::value_variants(), &pipeline, grid).await?;
-            process.run().await
+            process.add_pipeline(Role::value_variants(), &pipeline, grid.clone()).await?;
+            process.run(grid).await
         }
         Command::Node { server, member } => {
             let mut process = Process::bind(server, member.address()?).await?;
-            process.add_node(member)?;
-            process.run().await
+            let grid = process.add_node(member)?;
+            process.run(Client::new(grid)?.in_keyspace(global.keyspace())).await
         }
         Command::Service { roles, server, advertise, pipeline } => {
             let mut process = Process::bind(server, advertise).await?;
-            process.add_pipeline(&roles, &pipeline, global.client()?).await?;
-            process.run().await
+            let grid = global.client()?;
+            process.add_pipeline(&roles, &pipeline, grid.clone()).await?;
+            process.run(grid).await
         }
     }
 }
@@ -198,11 +199,12 @@ impl Process {
     }
 
     /// Serves until asked to stop. The pipeline stops first, since it needs the grid to do so.
-    async fn run(self) -> Result<()> {
+    async fn run(self, grid: Client) -> Result<()> {
         let mut registry = Registry::default();
         self.node.iter().for_each(|grid| grid.node.register_metrics(&mut registry));
         let metrics = metrics_routes(self.runtime.clone(), registry);
-        let mut routes = Routes::from(self.routes.routes().into_axum_router().merge(metrics));
+        let console = crate::console::routes(&self.address, grid);
+        let mut routes = Routes::from(self.routes.routes().into_axum_router().merge(metrics).merge(console));
         if let Some(GridNode { faults: Some(links), nodes, .. }) = &self.node {
             routes = Faults::install(routes, links.clone(), *nodes);
         }

@@ -135,6 +135,12 @@ impl Coordinator {
     }
 }
 
+/// The processes that hold a lease. One that has died stays until another notices.
+pub async fn instances(grid: &Client) -> Result<Vec<String>, Error> {
+    let (_, leases) = grid.list_values(&KeyRange::prefix(LEASES)).await?;
+    Ok(leases.iter().filter_map(|(key, _)| key.strip_prefix(LEASES)).map(String::from).collect())
+}
+
 fn lease_key(instance: &str) -> String {
     format!("{LEASES}{instance}")
 }

@@ -95,7 +95,8 @@ fn text(stages: &[StageStats], others: &Registry) -> String {
     text
 }
 
-fn stage_json(stats: &StageStats) -> Value {
+/// A stage's figures, as `/metrics.json` has them.
+pub fn stage_json(stats: &StageStats) -> Value {
     let mut object =
         json!({"stage": stats.stage, "recent_crashes": stats.recent_crashes, "waiting_for": stats.waiting});
     for (name, _, figure) in COUNTERS.iter().chain(&GAUGES) {

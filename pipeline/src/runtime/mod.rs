@@ -34,8 +34,9 @@ use tokio_util::task::TaskTracker;
 use tonic::service::RoutesBuilder;
 
 pub use backoff::Backoff;
+pub use coordinator::instances;
 pub use dead_letters::Rejected;
-pub use export::metrics_routes;
+pub use export::{metrics_routes, stage_json};
 pub use pool::{Done, Job, Pool, PoolSize};
 pub use pull::{Pull, Run};
 pub use queue::{BatchLimit, Receiver, Sender};
