@@ -31,4 +31,4 @@ function render({ servers }) {
   };
 }
 
-export const baskets = { id: "baskets", query: ({ keyspace }) => ({ keyspace }), render };
+export const baskets = { id: "baskets", isVital: true, query: ({ keyspace }) => ({ keyspace }), render };

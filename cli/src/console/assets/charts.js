@@ -2,8 +2,9 @@
 
 import { compact, h } from "./page.js";
 
-const AXIS_STEPS = 4;
+const AXIS_STEPS = 6;
 const AXIS_LABELS = 7;
+const SPARKLINE_LEAST_VALUES = 12;
 const percent = (share) => `${(100 * share).toFixed(2)}%`;
 
 /** Round values from at or below `low` to at or above `high`. */
@@ -37,8 +38,9 @@ export function stackedColumns(columns) {
       h("div.column", { title, role: "img" }, stacks[at].map(piece), (columns.length - 1 - at) % labelEvery === 0 && h("span", label))));
 }
 
-/** The newest value is at the right edge, and `room` values fill the width. */
-export function sparkline(values, room) {
+/** The newest value is at the right edge. */
+export function sparkline(values) {
+  const room = Math.max(values.length, SPARKLINE_LEAST_VALUES);
   const top = Math.max(1, ...values);
   const start = room - values.length;
   const points = values.map((value, at) => `${start + at},${(19 - (18 * value) / top).toFixed(1)}`).join(" ");

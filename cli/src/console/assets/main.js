@@ -1,6 +1,7 @@
 // Keeps each panel fresh, and sums up their concerns in the header.
 //
-// A panel is `{id, query(view), render(data)}`. `render` returns `{body, concerns}`, and a concern is `[tone, text]`.
+// A panel is `{id, query(view), render(data)}`. `render` returns `{body, note, concerns}`, and a concern is
+// `[tone, text]`. If a panel `isVital`, failing to get its data is a concern too.
 
 import { baskets } from "./baskets.js";
 import { exceptions } from "./exceptions.js";
@@ -42,7 +43,7 @@ function drawVerdict() {
   const all = [...concerns.values()].flat().sort(([a], [b]) => (b === "bad") - (a === "bad"));
   const calm = concerns.has(nodes) && nodes.isKnown() ? ["good", "All is well"] : ["", "Connecting"];
   const [tone, text] = lostSince ? ["bad", "No contact"] : (all[0] ?? calm);
-  const textContent = all.length > 1 && !lostSince ? `${text}, and ${all.length - 1} more` : text;
+  const textContent = all.length > 1 && !lostSince ? `${text} (+${all.length - 1})` : text;
   const verdict = document.getElementById("verdict");
   show(verdict, textContent);
   Object.assign(verdict, { className: tone, title: all.map(([, text]) => text).join("\n") });

@@ -59,8 +59,8 @@ export function table(columns, rows) {
 }
 
 export function duration(ms) {
-  const [unit, size] = [["h", 7200e3], ["min", 120e3], ["s", 0]].find(([, least]) => ms >= least);
-  return `${Math.round(ms / (size / 2 || 1000))} ${unit}`;
+  const [unit, size] = [["h", 3600e3], ["min", 60e3]].find(([, size]) => ms >= 2 * size) ?? ["s", 1e3];
+  return `${Math.round(ms / size)} ${unit}`;
 }
 
 export function figure(id, text, tone = "") {

@@ -59,7 +59,7 @@ function cells(row) {
   const crashes = h(total("recent_crashes") ? "span.warn" : "span", { title: `${total("recent_crashes")} in the last minute` }, compact(total("crashes")));
   const slowest = Math.max(0, ...parts.map((stats) => stats.execution_seconds.p99));
   return [
-    [name(stage), h("small", ` ×${parts.length}`)], badge(tone, state, cause), sparkline(history, KEPT_RATES),
+    [name(stage), h("small", ` ×${parts.length}`)], badge(tone, state, cause), sparkline(history),
     rateOf(row), compact(total("lag")), compact(1000 * slowest), crashes, compact(total("dead_letters")),
   ];
 }
