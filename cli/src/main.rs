@@ -11,6 +11,7 @@ mod kv;
 mod logs;
 mod metering;
 mod output;
+mod security;
 mod serve;
 mod stats;
 mod status;
@@ -67,6 +68,8 @@ enum Command {
     Serve(serve::Command),
     /// Run a cluster of local processes, and break it
     Cluster(cluster::Command),
+    /// Make the certificates and tokens that protect a cluster
+    Security(security::Command),
     /// Say whether the system is ready; exits 0 once it is
     Status,
     /// Read and change values and counters
@@ -99,6 +102,7 @@ impl Command {
             Self::Stages(command) => stats::run(command, global).await,
             Self::Kv(command) => kv::run(command, global).await,
             Self::Bench(command) => bench::run(command, global),
+            Self::Security(command) => security::run(command, global),
             Self::Status => status::run(global).await,
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tallygrid_proto::limits::MESSAGE_BYTES;
-use tallygrid_proto::transport::{Channel, Connector, is_transient};
+use tallygrid_proto::transport::{Channel, Connector, is_denial, is_transient, tls_failure, was_never_sent};
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
@@ -110,12 +110,29 @@ impl Nodes {
 
     /// Gives up with the error that `status` stands for, or waits and leaves the best node current.
     pub async fn before_retry(&self, retry: &mut Retry, at: usize, status: Status) -> Result<(), Error> {
+        if is_denial(&status) && retry.may_have_acted {
+            // Not a refusal, which would promise that the call has had no effect.
+            return Err(Error::Unavailable(status.message().into()));
+        }
+        retry.may_have_acted |= !was_never_sent(&status);
+        let status = match tls_failure(&status) {
+            Some(cause) => {
+                let complaint = format!("no TLS connection to {}: {cause}", self.addresses[at]);
+                Status::unavailable(retry.tls_failure.insert(complaint).clone())
+            }
+            None => status,
+        };
         if !is_transient(&status) || retry.started.elapsed() >= self.patience {
             return Err(status.into());
         }
         let tried_all = retry.attempts >= self.channels.len();
-        if !self.ever_reached.load(Relaxed) && tried_all && retry.started.elapsed() >= FIRST_CONTACT_PATIENCE {
-            return Err(Error::NoServer(self.addresses.join(", ")));
+        if !self.ever_reached.load(Relaxed) && tried_all {
+            if let Some(complaint) = retry.tls_failure.as_ref().filter(|_| !retry.may_have_acted) {
+                return Err(Error::Refused(Status::unauthenticated(complaint)));
+            }
+            if retry.started.elapsed() >= FIRST_CONTACT_PATIENCE {
+                return Err(Error::NoServer(self.addresses.join(", ")));
+            }
         }
         tracing::debug!(address = self.addresses[at], %status, "trying again");
         // A full grid is as full on any other node.
@@ -131,11 +148,14 @@ impl Nodes {
 pub struct Retry {
     started: Instant,
     attempts: usize,
+    /// Whether any of them may have reached a server.
+    may_have_acted: bool,
+    tls_failure: Option<String>,
 }
 
 impl Retry {
     pub fn new() -> Self {
-        Self { started: Instant::now(), attempts: 0 }
+        Self { started: Instant::now(), attempts: 0, may_have_acted: false, tls_failure: None }
     }
 
     pub async fn pause(&mut self) {

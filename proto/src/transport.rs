@@ -1,6 +1,7 @@
 //! HTTP/2 settings for every tallygrid client and server, and what a failed call means.
 
 mod channel;
+mod denial;
 
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use tonic::transport::Server;
 use tonic::{Code, Status};
 
 pub use channel::{Channel, Connector, SettingError};
+pub use denial::{is_denial, tls_failure, was_never_sent};
 
 const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 /// Far above a stream's window, so that one unread stream cannot starve the others, and so that h2 does not take many

@@ -1,21 +1,20 @@
 //! Lets the local cluster break a node's network. Other servers have none of this in their path.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use axum::body::{Body, Bytes};
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
 use axum::response::Response;
-use http_body::Frame;
 use tallygrid_node::{LinkFault, LinkFaults};
 use tallygrid_proto::v1::fault_service_server::{FaultService, FaultServiceServer};
 use tallygrid_proto::v1::{SetFaultsRequest, SetFaultsResponse};
 use tonic::Status;
 use tonic::service::Routes;
+
+use super::gate::Gate;
 
 pub struct Faults {
     links: LinkFaults,
@@ -75,7 +74,10 @@ async fn intercept(State(faults): State<Arc<Faults>>, request: Request, next: Ne
     if let Err(status) = faults.pass_request() {
         return status.into_http();
     }
-    let gate = |body, pass| Body::new(Gate { body: Some(body), faults: faults.clone(), pass });
+    let gate = |body: Body, pass: fn(&Faults) -> Result<(), Status>| {
+        let faults = faults.clone();
+        Body::new(Gate::new(body, move || pass(&faults)))
+    };
     let response = next.run(request.map(|body| gate(body, Faults::pass_request))).await;
     // A refusal has no body: its status is among the headers.
     let is_refusal = response.headers().contains_key(Status::GRPC_STATUS);
@@ -90,31 +92,4 @@ async fn intercept(State(faults): State<Arc<Faults>>, request: Request, next: Ne
 fn is_from_client(path: &str) -> bool {
     const CONTROLS: [&str; 3] = ["FaultService/SetFaults", "ClusterService/Status", "StageService/GetReadiness"];
     path.strip_prefix("/tallygrid.v1.").is_some_and(|call| !CONTROLS.contains(&call))
-}
-
-/// One direction of a call, which ends with an error status at the first data that may not pass.
-struct Gate {
-    body: Option<Body>,
-    faults: Arc<Faults>,
-    pass: fn(&Faults) -> Result<(), Status>,
-}
-
-impl http_body::Body for Gate {
-    type Data = Bytes;
-    type Error = axum::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
-        let Some(body) = &mut self.body else { return Poll::Ready(None) };
-        let frame = ready!(Pin::new(body).poll_frame(context));
-        if matches!(&frame, Some(Ok(frame)) if frame.is_data())
-            && let Err(status) = (self.pass)(&self.faults)
-        {
-            self.body = None;
-            let mut trailers = http::HeaderMap::new();
-            return Poll::Ready(Some(
-                status.add_header(&mut trailers).map(|()| Frame::trailers(trailers)).map_err(axum::Error::new),
-            ));
-        }
-        Poll::Ready(frame)
-    }
 }

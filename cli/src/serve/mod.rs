@@ -1,33 +1,39 @@
 //! The servers: `up`, `node` and `service`. Each is one process on one port, with a grid node, pipeline roles or both.
 
+mod access;
+mod browser;
 mod config;
 mod faults;
+mod gate;
+mod guard;
+mod handshakes;
+mod keyring;
+mod port;
 mod roles;
 mod standard;
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
 use prometheus_client::registry::Registry;
 use tallygrid_client::Client;
 use tallygrid_node::{LinkFaults, Node, NodeConfig};
 use tallygrid_pipeline::runtime::{Runtime, metrics_routes};
-use tallygrid_proto::transport;
-use tokio::net::TcpListener;
+use tallygrid_proto::keyspace::DEFAULT_KEYSPACE;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::service::{Routes, RoutesBuilder};
-use tonic::transport::server::TcpIncoming;
 
 use crate::Global;
 use crate::connect::DEFAULT_ADDRESS;
 pub use config::Config;
 use faults::Faults;
+use port::Port;
+pub use port::bind;
 use roles::{PipelineArgs, Role, Roles};
 
 /// How long a stopping pipeline has to hand its partitions over. Without a quorum it cannot, and its leases run out.
@@ -77,6 +83,9 @@ pub struct Server {
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Listen beyond loopback without TLS and tokens
+    #[arg(long)]
+    insecure: bool,
     /// Stop when standard input closes, as it does when the program that started this one ends
     #[arg(long, hide = true)]
     stop_with_stdin: bool,
@@ -101,20 +110,21 @@ pub struct Member {
 pub async fn run(command: Command, global: &Global) -> Result<()> {
     match command {
         Command::Up { server, member, pipeline } => {
-            let mut process = Process::bind(server, member.address()?).await?;
+            let mut process = Process::bind(server, member.address()?, global).await?;
             let grid = process.add_node(member)?;
-            let grid = Client::new(grid)?.in_keyspace(global.keyspace());
+            let grid = process.port.client(&grid)?;
             process.add_pipeline(Role::value_variants(), &pipeline, grid.clone()).await?;
             process.run(grid).await
         }
         Command::Node { server, member } => {
-            let mut process = Process::bind(server, member.address()?).await?;
+            let mut process = Process::bind(server, member.address()?, global).await?;
             let grid = process.add_node(member)?;
-            process.run(Client::new(grid)?.in_keyspace(global.keyspace())).await
+            let grid = process.port.client(&grid)?;
+            process.run(grid).await
         }
         Command::Service { roles, server, advertise, pipeline } => {
-            let mut process = Process::bind(server, advertise).await?;
-            let grid = global.client()?;
+            let mut process = Process::bind(server, advertise, global).await?;
+            let grid = process.port.client(&global.addr)?;
             process.add_pipeline(&roles, &pipeline, grid.clone()).await?;
             process.run(grid).await
         }
@@ -137,7 +147,7 @@ impl Member {
 struct Process {
     data: PathBuf,
     config: Config,
-    listener: TcpListener,
+    port: Port,
     /// Where others reach it.
     address: String,
     stop: CancellationToken,
@@ -154,18 +164,15 @@ struct GridNode {
 }
 
 impl Process {
-    async fn bind(server: Server, address: Option<String>) -> Result<Self> {
+    async fn bind(server: Server, address: Option<String>, global: &Global) -> Result<Self> {
         let stop = stop_requests(server.stop_with_stdin)?;
         let config = Config::load(server.config.as_deref())?;
-        let listen = server.listen.as_deref().or(address.as_deref()).unwrap_or(DEFAULT_ADDRESS);
-        let listener = TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}"))?;
-        let bound = listener.local_addr()?;
-        let reachable =
-            if bound.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())) } else { bound };
-        let address = address.unwrap_or_else(|| reachable.to_string());
+        let listen = server.listen.as_deref().or(address.as_deref()).unwrap_or(DEFAULT_ADDRESS).to_owned();
+        let port = Port::open(&listen, address, server.insecure, global).await?;
+        let address = port.address.clone();
         let mut routes = RoutesBuilder::default();
-        standard::add_services(&mut routes, reachable)?;
-        Ok(Self { data: server.data, config, listener, address, stop, routes, node: None, runtime: None })
+        standard::add_services(&mut routes, port.connector.channel(&port.own_address)?)?;
+        Ok(Self { data: server.data, config, port, address, stop, routes, node: None, runtime: None })
     }
 
     /// Returns the addresses of the grid, with this node's first.
@@ -175,11 +182,15 @@ impl Process {
         let defaults = NodeConfig::new(self.data.join("grid"), number, members.clone());
         let config = NodeConfig {
             replace: member.replace,
+            connector: self.port.connector.in_keyspace(DEFAULT_KEYSPACE),
             shards: self.config.shards.unwrap_or(defaults.shards),
             partitions: self.config.partitions.unwrap_or(defaults.partitions),
             checkpoint_bytes: self.config.checkpoint_bytes.unwrap_or(defaults.checkpoint_bytes),
             ..defaults
         };
+        if member.allow_faults {
+            self.port.check_faults_allowed()?;
+        }
         let faults = member.allow_faults.then(|| config.links.clone());
         let node = Node::open(config)?;
         node.add_services(&mut self.routes);
@@ -202,15 +213,15 @@ impl Process {
     async fn run(self, grid: Client) -> Result<()> {
         let mut registry = Registry::default();
         self.node.iter().for_each(|grid| grid.node.register_metrics(&mut registry));
+        self.port.register_metrics(&mut registry);
         let metrics = metrics_routes(self.runtime.clone(), registry);
         let console = crate::console::routes(&self.address, grid);
         let mut routes = Routes::from(self.routes.routes().into_axum_router().merge(metrics).merge(console));
         if let Some(GridNode { faults: Some(links), nodes, .. }) = &self.node {
             routes = Faults::install(routes, links.clone(), *nodes);
         }
-        tracing::info!(address = %self.listener.local_addr()?, data = %self.data.display(), "listening");
-        let connections = TcpIncoming::from(self.listener).with_nodelay(Some(true));
-        let server = transport::server().accept_http1(true).add_routes(routes).serve_with_incoming(connections);
+        tracing::info!(address = %self.port.bound, data = %self.data.display(), "listening");
+        let server = self.port.serve(routes, self.runtime.is_some());
 
         let pipeline_stopped = CancellationToken::new();
         let pipeline = async {
@@ -230,10 +241,7 @@ impl Process {
         };
         tokio::select! {
             stopped = async { tokio::try_join!(pipeline, grid) } => stopped.and_then(|_| self.runtime.as_ref().map_or(Ok(()), Runtime::outcome)),
-            served = server => {
-                served?;
-                bail!("the listener has closed")
-            }
+            failure = server => failure,
         }
     }
 }

@@ -1,15 +1,15 @@
 //! The services that any gRPC tool expects of a server: health checks and reflection.
 
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
 use futures::stream::{self, BoxStream, StreamExt};
 use tallygrid_cluster::Readiness;
+use tallygrid_proto::DESCRIPTORS;
 use tallygrid_proto::health::health_check_response::ServingStatus;
 use tallygrid_proto::health::health_server::{Health, HealthServer};
 use tallygrid_proto::health::{HealthCheckRequest, HealthCheckResponse};
-use tallygrid_proto::{DESCRIPTORS, transport};
+use tallygrid_proto::transport::Channel;
 use tokio::time::sleep;
 use tonic::service::RoutesBuilder;
 use tonic::{Request, Response, Status};
@@ -17,31 +17,30 @@ use tonic_reflection::server::Builder;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-/// `address` is where this process can reach its own port.
-pub fn add_services(routes: &mut RoutesBuilder, address: SocketAddr) -> Result<()> {
+/// `own_port` leads to this process.
+pub fn add_services(routes: &mut RoutesBuilder, own_port: Channel) -> Result<()> {
     let reflection = || Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
-    routes.add_service(HealthServer::new(Probe { address }));
+    routes.add_service(HealthServer::new(Probe { own_port }));
     // Many tools still know only the draft.
     routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
     Ok(())
 }
 
 /// Asks this server what `tallygrid status` would ask it, and only when someone wants to know.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Probe {
-    address: SocketAddr,
+    own_port: Channel,
 }
 
 impl Probe {
-    async fn status(self) -> ServingStatus {
-        let Ok(channel) = transport::channel(&self.address.to_string()) else { return ServingStatus::NotServing };
-        match Readiness::ask(channel).await {
+    async fn status(&self) -> ServingStatus {
+        match Readiness::ask(self.own_port.clone()).await {
             Ok(Readiness { obstacle: None, .. }) => ServingStatus::Serving,
             _ => ServingStatus::NotServing,
         }
     }
 
-    async fn next_change(self, last: ServingStatus) -> ServingStatus {
+    async fn next_change(&self, last: ServingStatus) -> ServingStatus {
         loop {
             let status = self.status().await;
             if status != last {
@@ -64,13 +63,12 @@ impl Health for Probe {
     type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
 
     async fn watch(&self, request: Request<HealthCheckRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let probe = *self;
         let statuses = if request.get_ref().service.is_empty() {
-            let next = move |last| async move {
+            let next = async |(probe, last): (Self, ServingStatus)| {
                 let status = probe.next_change(last).await;
-                Some((status, status))
+                Some((status, (probe, status)))
             };
-            stream::unfold(ServingStatus::Unknown, next).boxed()
+            stream::unfold((self.clone(), ServingStatus::Unknown), next).boxed()
         } else {
             // The protocol keeps the call open, in case the service appears.
             stream::iter([ServingStatus::ServiceUnknown]).chain(stream::pending()).boxed()

@@ -12,7 +12,6 @@ use clap::{Args, Subcommand};
 use futures::{Stream, TryStreamExt};
 use tallygrid_client::Error;
 use tallygrid_pipeline::tweets::{self, Location, Remote, Replay};
-use tokio::net::TcpListener;
 
 use crate::Global;
 use rows::Row;
@@ -63,6 +62,9 @@ pub struct ReplayArgs {
     /// Where to serve them
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7450")]
     listen: String,
+    /// Listen beyond loopback, where anyone can read the feed
+    #[arg(long)]
+    insecure: bool,
     /// Tweets a second on each connection, or 0 for as many as the reader takes
     #[arg(long, value_name = "N", default_value_t = 100)]
     rate: u32,
@@ -132,7 +134,7 @@ async fn show<T: Row, F: Future<Output = Result<T, Error>>>(
     rows.finish()
 }
 
-async fn replay(ReplayArgs { file, listen, rate, burst, count }: ReplayArgs) -> Result<()> {
+async fn replay(ReplayArgs { file, listen, insecure, rate, burst, count }: ReplayArgs) -> Result<()> {
     let mut messages = None;
     if let Some(file) = file {
         let (input, mut all) = (file.open().await?, Vec::new());
@@ -144,7 +146,7 @@ async fn replay(ReplayArgs { file, listen, rate, burst, count }: ReplayArgs) -> 
         input.forward(keep).await.with_context(|| format!("cannot read {file}"))?;
         messages = Some(Arc::from(all));
     }
-    let listener = TcpListener::bind(&listen).await.with_context(|| format!("cannot listen on {listen}"))?;
+    let listener = crate::serve::bind(&listen, insecure, "give it --insecure if anyone may read the feed").await?;
     println!("http://{}/tweets/1", listener.local_addr()?);
     let replay = Replay { messages, count, rate: (rate > 0).then_some(rate.into()), burst: burst.into() };
     tokio::select! {

@@ -31,6 +31,8 @@ pub enum SettingError {
     Tls(#[source] tonic::transport::Error),
     #[error("a token is one word of printable ASCII")]
     Token,
+    #[error("a token is never sent without TLS")]
+    TokenWithoutTls,
 }
 
 /// Makes channels. The default one speaks plaintext, has no token, and works in the default keyspace.
@@ -40,7 +42,6 @@ pub struct Connector {
     headers: Headers,
 }
 
-/// Shared, so that a clone counts references and copies nothing.
 #[derive(Clone, Default)]
 struct Headers {
     authorization: Option<HeaderValue>,
@@ -75,7 +76,7 @@ impl Connector {
         Ok(connector)
     }
 
-    /// Sends this token with every call.
+    /// Sends this token with every call. It needs TLS.
     pub fn with_token(mut self, token: &str) -> Result<Self, SettingError> {
         let is_word = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         let value = HeaderValue::try_from(format!("Bearer {token}")).ok().filter(|_| is_word);
@@ -98,6 +99,9 @@ impl Connector {
 
     /// A channel to `host:port`, which connects on first use and again after a break.
     pub fn channel(&self, address: &str) -> Result<Channel, SettingError> {
+        if self.headers.authorization.is_some() && !self.has_tls() {
+            return Err(SettingError::TokenWithoutTls);
+        }
         Ok(Channel { connection: self.endpoint(address)?.connect_lazy(), headers: self.headers.clone() })
     }
 
