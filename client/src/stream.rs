@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -5,8 +6,8 @@ use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::{Channel, transfer_time};
 use tallygrid_proto::v1::stream_service_client::StreamServiceClient;
 use tallygrid_proto::v1::{
-    AppendRequest, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest, OpenProducerRequest,
-    ReleaseRequest,
+    AppendRequest, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest, ImportRequest,
+    ListRequest, OpenProducerRequest, ReleaseRequest,
 };
 use tokio::sync::Mutex;
 use tonic::{Code, Response, Status};
@@ -27,6 +28,12 @@ impl Client {
     /// A partition of a stream, below the count that [`Client::status`] reports.
     pub fn partition(&self, stream: &str, partition: u32) -> Partition {
         Partition { client: self.clone(), stream: stream.into(), partition, producer: Mutex::new(None) }
+    }
+
+    /// Describes one partition of every stream that is in use there.
+    pub async fn streams(&self, partition: u32) -> Result<BTreeMap<String, DescribeResponse>, Error> {
+        let list = |channel| async move { streams(channel).list(ListRequest { partition }).await };
+        Ok(self.call(list).await?.streams)
     }
 }
 
@@ -58,9 +65,15 @@ impl Partition {
     /// Says that `consumer` needs no record before `offset`, and returns where its hold now stands. Register every
     /// consumer before any of them moves on: records before the slowest hold are trimmed.
     pub async fn hold(&self, consumer: &str, offset: u64) -> Result<u64, Error> {
+        self.hold_for(consumer, offset, Duration::ZERO).await
+    }
+
+    /// As [`Partition::hold`], but the consumer is released unless it holds again within `lease`. Zero is for ever.
+    pub async fn hold_for(&self, consumer: &str, offset: u64, lease: Duration) -> Result<u64, Error> {
+        let (partition, lease_ms) = (self.partition, lease.as_millis().try_into().unwrap_or(u32::MAX));
         let hold = |channel, producer, sequence| {
             let (stream, consumer) = (self.stream.clone(), consumer.into());
-            let request = HoldRequest { stream, partition: self.partition, consumer, offset, producer, sequence };
+            let request = HoldRequest { stream, partition, consumer, offset, producer, sequence, lease_ms };
             async { streams(channel).hold(request).await }
         };
         Ok(self.write(0, hold).await?.offset)
@@ -82,6 +95,18 @@ impl Partition {
             streams(channel).describe(DescribeRequest { stream: self.stream.clone(), partition: self.partition }).await
         };
         self.client.call(describe).await
+    }
+
+    /// For a restore: puts records at `offset`, unless they would not follow the last one, and returns the end of the
+    /// partition. One that has never had a record starts at `offset`.
+    pub async fn import(&self, offset: u64, records: Vec<Bytes>) -> Result<u64, Error> {
+        let attempt_timeout = ATTEMPT_TIMEOUT + transfer_time(records.iter().map(Bytes::len).sum());
+        let import = |channel| {
+            let (stream, records) = (self.stream.clone(), records.clone());
+            let request = ImportRequest { stream, partition: self.partition, offset, records };
+            async { streams(channel).import(request).await }
+        };
+        Ok(self.client.call_within(attempt_timeout, import).await?.end_offset)
     }
 
     /// Makes a call of about `bytes` under a new id, which every attempt shares.

@@ -9,7 +9,7 @@ use std::io;
 use bytes::Bytes;
 use prost::Message;
 use tallygrid_proto::limits::{RECORD_OVERHEAD_BYTES, STREAM_CAPACITY_BYTES};
-use tallygrid_proto::v1::{AppendRequest, DescribeResponse, HoldRequest, ReleaseRequest};
+use tallygrid_proto::v1::{AppendRequest, DescribeResponse, HoldRequest, ImportRequest, ListResponse, ReleaseRequest};
 use tonic::Status;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -22,6 +22,8 @@ use crate::wire::{PartitionCommand, StreamHead};
 
 const STREAMS: usize = 1024;
 const CONSUMERS_PER_STREAM: usize = 1024;
+/// A full stream holds somewhat more than its capacity, and must fit again when it is restored.
+const IMPORT_CAPACITY_BYTES: u64 = 2 * STREAM_CAPACITY_BYTES;
 
 /// A stream's head sorts before its records, since restoring those needs it.
 const HEAD_ROW: u8 = b'h';
@@ -52,8 +54,8 @@ pub enum Found {
 }
 
 impl Stream {
-    fn append(&mut self, records: Vec<Bytes>, fingerprint: u64) -> Verdict {
-        if self.retained_bytes >= STREAM_CAPACITY_BYTES {
+    fn append(&mut self, records: Vec<Bytes>, fingerprint: u64, capacity_bytes: u64) -> Verdict {
+        if self.retained_bytes >= capacity_bytes {
             return Verdict::Full;
         }
         let offset = self.head.end;
@@ -64,15 +66,31 @@ impl Stream {
         Verdict::Done(offset)
     }
 
+    /// Answers with the end of the stream.
+    fn import(&mut self, offset: u64, records: Vec<Bytes>, fingerprint: u64) -> Verdict {
+        if self.head.end == 0 {
+            (self.head.start, self.head.end) = (offset, offset);
+            self.head.holds.values_mut().for_each(|hold| *hold = offset);
+        }
+        if offset == self.head.end && self.append(records, fingerprint, IMPORT_CAPACITY_BYTES) == Verdict::Full {
+            return Verdict::Full;
+        }
+        Verdict::Done(self.head.end)
+    }
+
     fn count(&mut self, record: &[u8]) {
         self.sizes.push_back(record.len() as u32);
         self.retained_bytes += RECORD_OVERHEAD_BYTES + record.len() as u64;
     }
 
-    fn hold(&mut self, consumer: String, offset: u64) -> Verdict {
+    fn hold(&mut self, consumer: String, offset: u64, lease_end: Option<u64>) -> Verdict {
         if self.head.holds.len() >= CONSUMERS_PER_STREAM && !self.head.holds.contains_key(&consumer) {
             return Verdict::TooManyNames;
         }
+        match lease_end {
+            Some(end) => self.head.leases.insert(consumer.clone(), end),
+            None => self.head.leases.remove(&consumer),
+        };
         let hold = self.head.holds.entry(consumer).or_insert(self.head.start);
         *hold = offset.clamp(*hold, self.head.end);
         let verdict = Verdict::Done(*hold);
@@ -82,8 +100,15 @@ impl Stream {
 
     fn release(&mut self, consumer: &str) -> Verdict {
         self.head.holds.remove(consumer);
+        self.head.leases.remove(consumer);
         self.trim();
         Verdict::Done(0)
+    }
+
+    fn end_leases(&mut self, unix_ms: u64) {
+        while let Some((consumer, _)) = self.head.leases.iter().find(|(_, end)| **end < unix_ms) {
+            self.release(&consumer.clone());
+        }
     }
 
     fn trim(&mut self) {
@@ -104,11 +129,17 @@ impl Stream {
 }
 
 impl Partition {
-    fn append(&mut self, request: AppendRequest) -> Verdict {
-        let fingerprint =
-            request.records.iter().fold(xxh3_64(request.stream.as_bytes()), |hash, record| mix(hash, xxh3_64(record)));
+    fn append(&mut self, request: AppendRequest, unix_ms: u64) -> Verdict {
         let AppendRequest { stream, producer, sequence, records, .. } = request;
-        self.once(stream, (producer, sequence), fingerprint, |stream| stream.append(records, fingerprint))
+        let fingerprint = fingerprint(&stream, &records);
+        let append = |stream: &mut Stream| stream.append(records, fingerprint, STREAM_CAPACITY_BYTES);
+        self.once(stream, (producer, sequence), fingerprint, unix_ms, append)
+    }
+
+    fn import(&mut self, ImportRequest { stream, offset, records, .. }: ImportRequest) -> Verdict {
+        let fingerprint = fingerprint(&stream, &records);
+        open(&mut self.streams, stream)
+            .map_or(Verdict::TooManyNames, |stream| stream.import(offset, records, fingerprint))
     }
 
     /// Changes a stream, unless the request with this id has done so already.
@@ -117,10 +148,14 @@ impl Partition {
         name: String,
         (session, sequence): (u64, u64),
         fingerprint: u64,
+        unix_ms: u64,
         change: impl FnOnce(&mut Stream) -> Verdict,
     ) -> Verdict {
-        let has_room = self.streams.len() < STREAMS || self.streams.contains_key(&name);
-        let run = || if has_room { change(self.streams.entry(name).or_default()) } else { Verdict::TooManyNames };
+        let run = || {
+            let Some(stream) = open(&mut self.streams, name) else { return Verdict::TooManyNames };
+            stream.end_leases(unix_ms);
+            change(stream)
+        };
         let verdict = self.producers.once(RequestId { session, sequence, fingerprint }, run);
         tracing::trace!(producer = session, sequence, ?verdict);
         verdict
@@ -139,7 +174,13 @@ impl Partition {
             retained_bytes: *retained_bytes,
             capacity_bytes: STREAM_CAPACITY_BYTES,
             holds: head.holds.clone(),
+            leases: head.leases.clone(),
         }
+    }
+
+    pub fn list(&self) -> ListResponse {
+        let used = self.streams.iter().filter(|(_, stream)| stream.head.end > 0 || !stream.head.holds.is_empty());
+        ListResponse { streams: used.map(|(name, _)| (name.clone(), self.describe(name))).collect() }
     }
 
     /// About `max_bytes` of records from `offset` on, or `None` if there is none yet.
@@ -166,6 +207,15 @@ impl Partition {
     }
 }
 
+/// The stream of that name, which is made if there is room for another.
+fn open(streams: &mut BTreeMap<String, Stream>, name: String) -> Option<&mut Stream> {
+    (streams.len() < STREAMS || streams.contains_key(&name)).then(|| streams.entry(name).or_default())
+}
+
+fn fingerprint(stream: &str, records: &[Bytes]) -> u64 {
+    records.iter().fold(xxh3_64(stream.as_bytes()), |hash, record| mix(hash, xxh3_64(record)))
+}
+
 fn record_key(stream: &str, offset: u64) -> Vec<u8> {
     [&[RECORD_ROW, stream.len() as u8], stream.as_bytes(), &offset.to_be_bytes()].concat()
 }
@@ -183,24 +233,25 @@ pub fn read_checkpointed(checkpoint: &Checkpoint, stream: &str, offset: u64, cou
 
 impl Machine for Partition {
     fn apply(&mut self, command: Bytes) -> io::Result<Bytes> {
-        let verdict = match decode::<PartitionCommand>(command)?
-            .command
-            .ok_or_else(|| damaged("a command is of an unknown kind"))?
-        {
-            Command::Append(request) => self.append(request),
+        let PartitionCommand { command, unix_ms } = decode(command)?;
+        let verdict = match command.ok_or_else(|| damaged("a command is of an unknown kind"))? {
+            Command::Append(request) => self.append(request, unix_ms),
+            Command::Import(request) => self.import(request),
             Command::OpenProducer(producer) => {
                 self.producers.open(producer);
                 Verdict::Done(0)
             }
             Command::Hold(request) => {
                 let fingerprint = xxh3_64(&request.encode_to_vec());
-                let HoldRequest { stream, consumer, offset, producer, sequence, .. } = request;
-                self.once(stream, (producer, sequence), fingerprint, |stream| stream.hold(consumer, offset))
+                let HoldRequest { stream, consumer, offset, producer, sequence, lease_ms, .. } = request;
+                let lease_end = (lease_ms > 0).then(|| unix_ms.saturating_add(lease_ms.into()));
+                let hold = |stream: &mut Stream| stream.hold(consumer, offset, lease_end);
+                self.once(stream, (producer, sequence), fingerprint, unix_ms, hold)
             }
             Command::Release(request) => {
                 let fingerprint = xxh3_64(&request.encode_to_vec());
                 let ReleaseRequest { stream, consumer, producer, sequence, .. } = request;
-                self.once(stream, (producer, sequence), fingerprint, |stream| stream.release(&consumer))
+                self.once(stream, (producer, sequence), fingerprint, unix_ms, |stream| stream.release(&consumer))
             }
         };
         Ok(reply([verdict]))
@@ -262,7 +313,11 @@ mod tests {
     use crate::verdict::only_result;
 
     fn apply(partition: &mut Partition, command: Command) -> Result<u64, Status> {
-        only_result(partition.apply(encoded(&PartitionCommand { command: Some(command) })).unwrap())
+        apply_at(partition, 0, command)
+    }
+
+    fn apply_at(partition: &mut Partition, unix_ms: u64, command: Command) -> Result<u64, Status> {
+        only_result(partition.apply(encoded(&PartitionCommand { command: Some(command), unix_ms })).unwrap())
     }
 
     fn append(stream: &str, sequence: u64, records: Vec<Bytes>) -> Command {
@@ -270,8 +325,49 @@ mod tests {
     }
 
     fn hold(stream: &str, sequence: u64, consumer: &str, offset: u64) -> Command {
-        let (stream, consumer) = (stream.into(), consumer.into());
-        Command::Hold(HoldRequest { stream, partition: 0, consumer, offset, producer: 1, sequence: 1000 + sequence })
+        leased_hold(stream, sequence, consumer, offset, 0)
+    }
+
+    fn leased_hold(stream: &str, sequence: u64, consumer: &str, offset: u64, lease_ms: u32) -> Command {
+        let (stream, consumer, sequence) = (stream.into(), consumer.into(), 1000 + sequence);
+        Command::Hold(HoldRequest { stream, partition: 0, consumer, offset, producer: 1, sequence, lease_ms })
+    }
+
+    #[test]
+    fn a_hold_whose_lease_is_not_renewed_stops_blocking_a_full_stream_even_after_a_restart() {
+        let mut partition = Partition::default();
+        let filling = append("s", 1, vec![vec![0; STREAM_CAPACITY_BYTES as usize].into()]);
+        for command in [Command::OpenProducer(1), leased_hold("s", 1, "backup", 0, 100)] {
+            apply(&mut partition, command).unwrap();
+        }
+        apply_at(&mut partition, 90, leased_hold("s", 2, "backup", 0, 100)).unwrap();
+        let mut partition = Saver::new().save_and_restore(&mut partition);
+        for command in [filling, hold("s", 3, "reader", 1)] {
+            apply(&mut partition, command).unwrap();
+        }
+        let mut append_at = |unix_ms| apply_at(&mut partition, unix_ms, append("s", 2, vec!["a".into()])).ok();
+        assert_eq!([append_at(150), append_at(191)], [None, Some(1)]);
+        assert_eq!(Vec::from_iter(partition.describe("s").holds.into_keys()), ["reader"]);
+    }
+
+    #[test]
+    fn an_import_starts_an_unused_stream_at_its_offset_and_can_be_repeated() {
+        let mut partition = Partition::default();
+        let import = |offset, records: &[&'static str]| {
+            let records = records.iter().map(|record| Bytes::from(*record)).collect();
+            Command::Import(ImportRequest { stream: "s".into(), partition: 0, offset, records })
+        };
+        apply(&mut partition, Command::OpenProducer(1)).unwrap();
+        apply(&mut partition, hold("s", 1, "c", 0)).unwrap();
+        let ends = [import(70, &[]), import(70, &["a", "b"]), import(70, &["a", "b"]), import(99, &["x"])]
+            .map(|command| apply(&mut partition, command).unwrap());
+        assert_eq!(ends, [70, 72, 72, 72]);
+
+        let mut partition = Saver::new().save_and_restore(&mut partition);
+        assert_eq!(apply(&mut partition, append("s", 1, vec!["c".into()])).unwrap(), 72);
+        let extent = &partition.list().streams["s"];
+        assert_eq!((extent.start_offset, extent.end_offset, extent.holds["c"]), (70, 73, 70));
+        assert!(matches!(partition.find("s", 70, 1000), Some(Ok(Found::InCheckpoint { count: 2 }))));
     }
 
     #[test]

@@ -1,11 +1,13 @@
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use prost::Message;
 use tallygrid_proto::limits::{BATCH_BYTES, NAME_BYTES};
 use tallygrid_proto::v1::stream_service_server::StreamService;
 use tallygrid_proto::v1::{
     AppendRequest, AppendResponse, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest,
-    HoldResponse, OpenProducerRequest, OpenProducerResponse, ReleaseRequest, ReleaseResponse,
+    HoldResponse, ImportRequest, ImportResponse, ListRequest, ListResponse, OpenProducerRequest, OpenProducerResponse,
+    ReleaseRequest, ReleaseResponse,
 };
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
@@ -21,6 +23,8 @@ use crate::wire::{PartitionCommand, call::Body};
 const DEFAULT_FETCH_BYTES: u32 = 1 << 20;
 const LONGEST_FETCH_WAIT_MS: u32 = 10_000;
 const RECORDS_PER_APPEND: usize = 100_000;
+/// Leaves room for all later records in a verdict, which has 56 bits for an offset.
+const HIGHEST_IMPORT_OFFSET: u64 = 1 << 55;
 
 impl Api {
     /// Checks a request's partition and names.
@@ -42,10 +46,19 @@ impl Api {
 }
 
 async fn propose((grid, group): (Arc<Grid>, GroupId), command: Command) -> Result<u64, Status> {
-    only_result(
-        grid.ask_leader(group, Body::Propose(PartitionCommand { command: Some(command) }.encode_to_vec().into()))
-            .await?,
-    )
+    let unix_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    let command = PartitionCommand { command: Some(command), unix_ms };
+    only_result(grid.ask_leader(group, Body::Propose(command.encode_to_vec().into())).await?)
+}
+
+fn check_size(request: &impl Message, records: usize) -> Result<(), Status> {
+    if records > RECORDS_PER_APPEND {
+        return Err(Status::invalid_argument(format!("an append is over the limit of {RECORDS_PER_APPEND} records")));
+    }
+    if request.encoded_len() > BATCH_BYTES {
+        Verdict::BatchTooLarge.result()?;
+    }
+    Ok(())
 }
 
 #[tonic::async_trait]
@@ -62,14 +75,7 @@ impl StreamService for Api {
     async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
         let request = request.into_inner();
         let target = self.partition(request.partition, &[&request.stream]).await?;
-        if request.records.len() > RECORDS_PER_APPEND {
-            return Err(Status::invalid_argument(format!(
-                "an append is over the limit of {RECORDS_PER_APPEND} records"
-            )));
-        }
-        if request.encoded_len() > BATCH_BYTES {
-            Verdict::BatchTooLarge.result()?;
-        }
+        check_size(&request, request.records.len())?;
         let span =
             tracing::debug_span!("append", group = %target.1, producer = request.producer, sequence = request.sequence);
         let offset = propose(target, Command::Append(request)).instrument(span.clone()).await?;
@@ -104,5 +110,21 @@ impl StreamService for Api {
         let request = request.into_inner();
         let (grid, group) = self.partition(request.partition, &[&request.stream]).await?;
         decode_reply(grid.ask_leader(group, Body::Describe(request)).await?).map(Response::new)
+    }
+
+    async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
+        let request = request.into_inner();
+        let (grid, group) = self.partition(request.partition, &[]).await?;
+        decode_reply(grid.ask_leader(group, Body::ListStreams(request)).await?).map(Response::new)
+    }
+
+    async fn import(&self, request: Request<ImportRequest>) -> Result<Response<ImportResponse>, Status> {
+        let request = request.into_inner();
+        let target = self.partition(request.partition, &[&request.stream]).await?;
+        check_size(&request, request.records.len())?;
+        if request.offset > HIGHEST_IMPORT_OFFSET {
+            return Err(Status::invalid_argument(format!("an offset is at most {HIGHEST_IMPORT_OFFSET}")));
+        }
+        Ok(Response::new(ImportResponse { end_offset: propose(target, Command::Import(request)).await? }))
     }
 }

@@ -58,6 +58,10 @@ impl Grid {
                 replica.confirm().await?;
                 Ok(self.partitions[partition as usize].lock().describe(&request.stream))
             })),
+            (Body::ListStreams(_), GroupId::Partition(partition)) => encoded(limited(async move {
+                replica.confirm().await?;
+                Ok(self.partitions[partition as usize].lock().list())
+            })),
             _ => {
                 std::future::ready(Err(Status::invalid_argument(format!("{group} takes no such call")).into())).boxed()
             }

@@ -80,7 +80,7 @@ impl<'a> Consumer<'a> {
                 let (partition, offset) = (self.partition, self.held);
                 let producer = open_producer(&mut self.caller, partition).await?;
                 let (stream, consumer) = (STREAM.into(), "checker".into());
-                let request = HoldRequest { stream, partition, consumer, offset, producer, sequence: 1 };
+                let request = HoldRequest { stream, partition, consumer, offset, producer, sequence: 1, lease_ms: 0 };
                 self.caller
                     .resolve(|channel| async { StreamServiceClient::new(channel).hold(request.clone()).await })
                     .await?;
