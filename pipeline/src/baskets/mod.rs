@@ -124,7 +124,7 @@ pub fn start(runtime: &Runtime, settings: Settings, routes: &mut RoutesBuilder) 
 fn start_router(router: Router, writers: &[Arc<Writer>]) {
     for writer in writers {
         let (own, server) = (router.clone(), writer.name.clone());
-        router.stage.supervise(move || {
+        router.stage.supervise_between_restores(move || {
             let (router, server) = (own.clone(), server.clone());
             async move {
                 let partitions = 0..router.servers.directory.grid.status().await?.partitions;

@@ -11,8 +11,8 @@ use tallygrid_proto::v1::change_sharding_request::Change;
 use tallygrid_proto::v1::sharding_service_server::ShardingService;
 use tallygrid_proto::v1::{
     ChangeShardingRequest, ChangeShardingResponse, DescribeShardingRequest, DescribeShardingResponse,
-    ReadBasketRequest, ReadBasketResponse, ReportBasketsRequest, ReportBasketsResponse, SetShardingDefaults,
-    ShardingConfig, WriteBasketsRequest, WriteBasketsResponse,
+    ImportBasketRequest, ImportBasketResponse, ReadBasketRequest, ReadBasketResponse, ReportBasketsRequest,
+    ReportBasketsResponse, SetShardingDefaults, ShardingConfig, WriteBasketsRequest, WriteBasketsResponse,
 };
 use tonic::{Request, Response, Status};
 
@@ -106,6 +106,14 @@ impl BasketWriterService for Servers {
         let request = request.into_inner();
         let writer = self.writer(request.demand.as_ref().map_or("", |demand| &demand.server))?;
         writer.read(request).await.map(Response::new)
+    }
+
+    async fn import_basket(&self, request: Request<ImportBasketRequest>) -> Answer<ImportBasketResponse> {
+        let ImportBasketRequest { demand, page } = request.into_inner();
+        let (demand, page) = (demand.unwrap_or_default(), page.unwrap_or_default());
+        let writer = self.writer(&demand.server)?;
+        to_the_end(async move { writer.import(&demand, &page).await }).await?;
+        Ok(Response::new(ImportBasketResponse {}))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tallygrid_proto::v1::{Basket, BasketDemand, BasketGap, BasketLedger, ReadBasketRequest, SeriesRows};
+use tallygrid_proto::v1::{Basket, BasketDemand, BasketGap, BasketLedger, BasketPage, ReadBasketRequest, SeriesRows};
 
 use super::changes::{baskets_mut, remove_copy};
 use super::config::{copy_on, staying};
@@ -51,8 +51,32 @@ async fn fill_page(
     let request =
         ReadBasketRequest { demand: None, basket: basket.into(), after: gap.after.clone(), series: Vec::new() };
     let page = reader.read_any_copy(request, demand, COPY_WAIT).await?;
+    let through = page.series.last().filter(|_| page.more).map(|last| last.series.clone());
+    let page = BasketPage { basket: basket.into(), after: gap.after.clone(), through, series: page.series };
+    store_page(session, ledger, gap, &page).await
+}
+
+/// Fills a basket's gaps from a page of a backup, which has the rows before `offsets`. Returns false if the server lacks
+/// the basket, an earlier page or later rows.
+pub async fn import(session: &Session, page: &BasketPage, offsets: &[u64]) -> Result<bool> {
+    let needs_page = |gap: &&BasketGap| page.through.as_ref().is_none_or(|through| gap.after < *through);
+    // The ledger is read again each time, since the server also fills its gaps from other copies.
+    loop {
+        let ledger = session.current();
+        let Some(held) = ledger.baskets.get(&page.basket) else { return Ok(false) };
+        match held.gaps.iter().find(needs_page) {
+            None => return Ok(ledger::has_passed(&ledger.offsets, offsets)),
+            Some(gap) if gap.after < page.after || !ledger::has_passed(offsets, &gap.to) => return Ok(false),
+            Some(gap) => store_page(session, &ledger, gap, page).await?,
+        }
+    }
+}
+
+/// Stores a page's part of a gap, unless the gap is no longer as it was in `ledger`.
+async fn store_page(session: &Session, ledger: &BasketLedger, gap: &BasketGap, page: &BasketPage) -> Result<()> {
+    let basket = page.basket.as_str();
     let mut rows = Rows::new(basket);
-    for series in &page.series {
+    for series in page.series.iter().filter(|series| series.series > gap.after) {
         rows.push(&series.series, &between(series, &gap.from, &gap.to)?);
     }
     let advance = |now: &mut BasketLedger| {
@@ -63,8 +87,8 @@ async fn fill_page(
         else {
             return false;
         };
-        match page.series.last().filter(|_| page.more) {
-            Some(last) => gaps[at].after.clone_from(&last.series),
+        match &page.through {
+            Some(last) => gaps[at].after.clone_from(last),
             None => drop(gaps.remove(at)),
         }
         true
@@ -150,7 +174,7 @@ fn stored<'a>(series: &'a [SeriesRows], offsets: &[u64]) -> Result<Vec<(&'a str,
 }
 
 /// A series' rows between two offsets of its partition, in order. `to` has one for every partition.
-fn between(series: &SeriesRows, from: &[u64], to: &[u64]) -> Result<Vec<Row>> {
+pub fn between(series: &SeriesRows, from: &[u64], to: &[u64]) -> Result<Vec<Row>> {
     let partition = partition_of(&series.series, to.len() as u32) as usize;
     let mut rows = Vec::new();
     codec::decode(&series.rows, &mut rows)?;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use parking_lot::{Mutex, RwLock};
 use tallygrid_proto::v1::{
-    BasketDemand, BasketLedger, BasketServerReport, ReadBasketRequest, ReadBasketResponse, WriteBasketsRequest,
+    BasketDemand, BasketLedger, BasketPage, BasketServerReport, ReadBasketRequest, ReadBasketResponse,
+    WriteBasketsRequest,
 };
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
@@ -17,6 +18,7 @@ use tonic::Status;
 use super::ledger::{self, has_passed};
 use super::rows::Rows;
 use super::stores::Store;
+use super::transfer;
 use crate::runtime::Stage;
 
 /// A store is synced once it has taken this much, counted in bytes of the stream. That is half of what a partition can
@@ -116,6 +118,16 @@ impl Writer {
         session.check(before.serial).await.map_err(unavailable)?;
         let is_still_held = taken(&session.current()) == taken(&before);
         is_still_held.then_some(page).ok_or_else(|| Status::unavailable("it has given up the basket"))
+    }
+
+    /// Stores a page of a backup, once the server has found that it lacks the rows before the demand's offsets.
+    pub async fn import(&self, demand: &BasketDemand, page: &BasketPage) -> Result<(), Status> {
+        let session = self.session()?;
+        if !meets(&*session.reach(demand).await, demand) {
+            return Err(Status::unavailable("it is behind"));
+        }
+        let is_stored = transfer::import(&session, page, &demand.to).await.map_err(unavailable)?;
+        is_stored.then_some(()).ok_or_else(|| Status::aborted("the page does not follow what the server has"))
     }
 
     fn session(&self) -> Result<Arc<Session>, Status> {

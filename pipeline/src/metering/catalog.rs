@@ -51,6 +51,12 @@ impl Catalog {
         let _ = self.newest.subscribe().wait_for(|newest| *newest > change).await;
     }
 
+    /// Empties the copy, since a restore replaces the log that it was made from.
+    pub fn forget(&self) {
+        *self.dictionary.write() = Dictionary::default();
+        self.newest.send_replace(0);
+    }
+
     /// Keeps the copy fresh.
     pub async fn follow(&self) -> Result<()> {
         let mut changes = self.grid.watch(PREFIX, None).await?;

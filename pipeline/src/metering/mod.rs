@@ -44,6 +44,7 @@ use tallygrid_proto::v1::enrichment_service_server::EnrichmentServiceServer;
 use tallygrid_proto::v1::metering_service_server::MeteringServiceServer;
 use tonic::Code;
 use tonic::service::RoutesBuilder;
+use tonic::service::interceptor::InterceptedService;
 
 pub use settings::Settings;
 
@@ -79,7 +80,8 @@ pub fn start(
     if roles.ingest {
         let sources = Arc::new(Sources::new(runtime.grid().clone(), catalog.clone(), baskets.clone()));
         let service = Service { sources, stage: runtime.stage(ingest::STAGE) };
-        routes.add_service(MeteringServiceServer::new(service).max_decoding_message_size(MESSAGE_BYTES));
+        let server = MeteringServiceServer::new(service).max_decoding_message_size(MESSAGE_BYTES);
+        routes.add_service(InterceptedService::new(server, runtime.unless_restoring()));
     }
     let enrichment = roles.enrichment.then(|| Enrichment { catalog, stage: runtime.stage(enrichment::STAGE) });
     if let Some(enrichment) = enrichment.clone() {
@@ -98,7 +100,9 @@ pub fn start(
 
 fn keep_catalog(runtime: &Runtime, catalog: Arc<Catalog>, settings: Settings, is_ingest: bool) {
     let (runtime, adopted) = (runtime.clone(), runtime.condition("the dictionary"));
-    runtime.stage(if is_ingest { ingest::STAGE } else { enrichment::STAGE }).supervise(move || {
+    let outdated = catalog.clone();
+    runtime.on_restore(move || outdated.forget());
+    runtime.stage(if is_ingest { ingest::STAGE } else { enrichment::STAGE }).supervise_between_restores(move || {
         let (runtime, catalog, settings, adopted) =
             (runtime.clone(), catalog.clone(), settings.clone(), adopted.clone());
         async move {

@@ -1,15 +1,17 @@
-//! What the processes of a pipeline tell each other through the grid: leases, and which stages are paused.
+//! What the processes of a pipeline tell each other through the grid: leases, paused stages, and restores.
 //!
 //! A process has one watch and one lease, however many stages it runs. One that is alone writes nothing.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tallygrid_client::{Batch, Client, Error, KeyRange};
 use tallygrid_proto::v1::CommittedBatch;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::Restore;
 use super::leases::{Lease, Peers};
 
 const PREFIX: &str = "runtime/";
@@ -26,17 +28,26 @@ pub struct Coordinator {
     shares: watch::Sender<BTreeSet<String>>,
     /// `None` until the grid has answered.
     pub view: watch::Sender<Option<View>>,
+    pub on_restore: Mutex<Vec<Box<dyn Fn() + Send>>>,
 }
 
 #[derive(Clone)]
 pub struct View {
     pub peers: Peers,
     pub paused: BTreeSet<String>,
+    pub restore: Option<Restore>,
+}
+
+impl View {
+    pub fn is_restoring(&self) -> bool {
+        self.restore.is_some_and(|restore| !restore.done)
+    }
 }
 
 impl Coordinator {
     pub fn new(instance: &str, grid: Client) -> Self {
-        Self { instance: instance.into(), grid, shares: Default::default(), view: Default::default() }
+        let (shares, view, on_restore) = Default::default();
+        Self { instance: instance.into(), grid, shares, view, on_restore }
     }
 
     pub fn instance(&self) -> &str {
@@ -71,9 +82,13 @@ impl Coordinator {
         let mut must_renew = true;
         let mut batch = Batch::new();
         loop {
+            if self.view.borrow().as_ref().is_some_and(|before| before.restore != view.restore) {
+                self.on_restore.lock().iter().for_each(|forget| forget());
+                must_renew = true;
+            }
             self.view.send_replace(Some(view.clone()));
             if must_renew {
-                let lease = Lease { incarnation, shares: shares.borrow_and_update().clone() };
+                let lease = Lease { incarnation, shares: shares.borrow_and_update().clone(), restore: view.restore };
                 batch.put(&lease_key(&self.instance), serde_json::to_vec(&lease)?);
                 self.grid.commit(std::mem::take(&mut batch)).await?;
                 renewal_due = Instant::now() + RENEWAL_INTERVAL;
@@ -105,7 +120,8 @@ impl Coordinator {
         let (version, rows) = self.grid.list_values(&KeyRange::prefix(PREFIX)).await?;
         let leases = rows.iter().filter_map(|(key, value)| self.peer_lease(key, value));
         let paused = rows.iter().filter_map(|(key, _)| key.strip_prefix(PAUSED)).map(String::from).collect();
-        Ok((version, View { peers: Peers::found(leases), paused }))
+        let restore = rows.iter().find(|(key, _)| key == Restore::KEY).and_then(|(_, value)| Restore::parse(value));
+        Ok((version, View { peers: Peers::found(leases), paused, restore }))
     }
 
     /// Returns whether this process must renew its lease at once.
@@ -117,6 +133,8 @@ impl Coordinator {
                 view.peers.left(instance);
             } else if let Some(stage) = key.strip_prefix(PAUSED) {
                 view.paused.remove(stage);
+            } else if key == Restore::KEY {
+                view.restore = None;
             }
         }
         for put in &change.puts {
@@ -124,6 +142,8 @@ impl Coordinator {
                 must_renew |= view.peers.heard(&instance, lease);
             } else if let Some(stage) = put.key.strip_prefix(PAUSED) {
                 view.paused.insert(stage.into());
+            } else if put.key == Restore::KEY {
+                view.restore = Restore::parse(&put.value);
             }
         }
         must_renew

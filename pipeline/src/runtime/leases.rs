@@ -8,6 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Restore;
+
 /// An instance is dead once it has been silent through this many renewals of ours.
 const SILENT_RENEWALS: u32 = 3;
 
@@ -19,6 +21,9 @@ pub struct Lease {
     pub incarnation: u64,
     /// The names of the work that the instance takes a share of.
     pub shares: BTreeSet<String>,
+    /// The state of the latest restore, as far as the instance has acted on it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restore: Option<Restore>,
 }
 
 /// The other instances.
@@ -76,7 +81,7 @@ mod tests {
     use super::*;
 
     fn lease(work: &str) -> Lease {
-        Lease { incarnation: 1, shares: [work.to_owned()].into() }
+        Lease { incarnation: 1, shares: [work.to_owned()].into(), restore: None }
     }
 
     #[test]

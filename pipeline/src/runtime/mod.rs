@@ -17,6 +17,7 @@ mod metrics;
 mod pool;
 mod pull;
 mod queue;
+mod restore;
 mod service;
 mod stage;
 
@@ -40,6 +41,7 @@ pub use export::{metrics_routes, stage_json};
 pub use pool::{Done, Job, Pool, PoolSize};
 pub use pull::{Pull, Run};
 pub use queue::{BatchLimit, Receiver, Sender};
+pub use restore::Restore;
 pub use stage::Stage;
 
 use coordinator::Coordinator;
@@ -143,6 +145,9 @@ impl Runtime {
 
     /// Why the process cannot take a load yet, or `None` once it can.
     pub fn not_ready(&self) -> Option<String> {
+        if self.is_restoring() {
+            return Some(Restore::UNDER_WAY.into());
+        }
         let awaited = self.process.awaited.lock();
         (!awaited.is_empty()).then(|| format!("waiting for {}", awaited.join(", ")))
     }

@@ -18,7 +18,7 @@ use tracing::Instrument;
 use super::coordinator::View;
 use super::metrics::Metrics;
 use super::pull::Position;
-use super::{Backoff, Process};
+use super::{Backoff, Process, Restore};
 
 #[derive(Clone)]
 pub struct Stage(pub(super) Arc<State>);
@@ -59,6 +59,16 @@ impl Stage {
     {
         let stage = self.clone();
         self.spawn(async move { stage.keep_running(start).await });
+    }
+
+    /// As [`Stage::supervise`], for a task that works on the grid's data: it is dropped while a restore is under way,
+    /// and started afresh after it. So are the tasks of [`Stage::own`] and [`Stage::own_partitions`].
+    pub fn supervise_between_restores<F>(&self, start: impl Fn() -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let stage = self.clone();
+        self.spawn(async move { stage.run_while(|_| true, start).await });
     }
 
     /// Shares the grid's partitions among the processes that call this for a stage of the same name, and supervises
@@ -104,12 +114,20 @@ impl Stage {
     {
         let coordinator = &self.0.process.coordinator;
         coordinator.share_in(work);
-        let owns = |view: &View| view.peers.owns(coordinator.instance(), work, partition);
+        self.run_while(|view| view.peers.owns(coordinator.instance(), work, partition), start).await;
+    }
+
+    /// Supervises `start()` whenever it is wanted and no restore is under way, and never returns.
+    async fn run_while<F>(&self, is_wanted: impl Fn(&View) -> bool, start: impl Fn() -> F)
+    where
+        F: Future<Output = Result<()>>,
+    {
         loop {
-            self.until(owns).await;
-            tracing::debug!("took the partition");
+            let restore = self.until(|view| is_wanted(view) && !view.is_restoring()).await;
+            tracing::debug!("took the work");
             tokio::select! {
-                () = self.until(|view| !owns(view)) => tracing::debug!("gave up the partition"),
+                biased;
+                _ = self.until(|view| !is_wanted(view) || view.restore != restore) => tracing::debug!("gave up the work"),
                 () = self.keep_running(&start).then(|()| std::future::pending()) => {}
             }
         }
@@ -178,10 +196,11 @@ impl Stage {
         self.0.process.coordinator.view.borrow().as_ref().is_some_and(|view| view.paused.contains(self.name()))
     }
 
-    async fn until(&self, holds: impl Fn(&View) -> bool) {
+    /// Returns the latest restore, as of the view for which the condition holds.
+    async fn until(&self, holds: impl Fn(&View) -> bool) -> Option<Restore> {
         let mut views = self.0.process.coordinator.view.subscribe();
         // It cannot fail: `self` keeps the sender alive.
-        let _ = views.wait_for(|view| view.as_ref().is_some_and(&holds)).await;
+        views.wait_for(|view| view.as_ref().is_some_and(&holds)).await.ok()?.as_ref()?.restore
     }
 
     async fn keep_running<F: Future<Output = Result<()>>>(&self, mut start: impl FnMut() -> F) {

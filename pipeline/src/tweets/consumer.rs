@@ -18,7 +18,9 @@ use super::{PARTITION, Remote, STREAM};
 use crate::runtime::Runtime;
 
 /// Names the stream of this grid, so that a store never takes an offset in another grid's for its own.
-const STREAM_ID_KEY: &str = "tweets/stream";
+pub const STREAM_ID_KEY: &str = "tweets/stream";
+/// Starts the name of every store.
+pub const NAME_PREFIX: &str = "tweet-store-";
 /// How often to look whether the stream is full because of a store that is gone.
 const EVICTION_INTERVAL: Duration = Duration::from_secs(5);
 const PEER_PATIENCE: Duration = Duration::from_secs(3);
@@ -35,7 +37,7 @@ pub struct Consumer {
 
 impl Consumer {
     pub async fn register(runtime: &Runtime, store: Arc<dyn Store>, store_id: &str) -> Result<Self> {
-        let name = format!("tweet-store-{store_id}");
+        let name = format!("{NAME_PREFIX}{store_id}");
         let stream = runtime.grid().partition(STREAM, PARTITION);
         let whole_from = stream.hold(&name, 0).await?.into();
         Ok(Self { runtime: runtime.clone(), stream, store, name, whole_from })
@@ -70,7 +72,8 @@ impl Consumer {
         if offset >= held {
             return Ok(offset);
         }
-        let others: Vec<String> = extent.holds.into_keys().filter(|name| *name != self.name).collect();
+        let others: Vec<String> =
+            extent.holds.into_keys().filter(|name| name.starts_with(NAME_PREFIX) && *name != self.name).collect();
         if others.is_empty() {
             tracing::warn!("no store has the tweets of offsets {offset} to {held}; going on without them");
         } else if let Some(peer) = self.peer_with(held).await {
@@ -104,6 +107,13 @@ impl Consumer {
         tweets.chain(users).err_into().try_for_each(|rows| self.write(offset..offset, rows)).await
     }
 
+    /// Writes rows of a backup. With an offset, they are the last.
+    pub async fn import(&self, rows: Rows, offset: Option<u64>) -> Result<()> {
+        let current = self.store.offset().await?;
+        self.write(current..offset.unwrap_or(current), rows).await?;
+        if offset.is_some() { self.store.sync().await } else { Ok(()) }
+    }
+
     async fn write(&self, offsets: std::ops::Range<u64>, rows: Rows) -> Result<()> {
         ensure!(self.store.write(offsets, Arc::new(rows)).await?, "another process is writing to the tweet store");
         Ok(())
@@ -117,7 +127,7 @@ impl Consumer {
             let extent = self.stream.describe().await?;
             let is_nearly_full = extent.retained_bytes > extent.capacity_bytes / 4 * 3;
             let own = extent.holds.get(&self.name).copied().unwrap_or(0);
-            for (name, held) in &extent.holds {
+            for (name, held) in extent.holds.iter().filter(|(name, _)| name.starts_with(NAME_PREFIX)) {
                 if is_nearly_full && *held < own && self.runtime.peers_sharing(name).is_empty() {
                     tracing::warn!("{name} is gone and the tweet stream is filling; it will be rebuilt if it returns");
                     self.stream.release(name).await?;

@@ -101,7 +101,7 @@ pub async fn start(runtime: &Runtime, settings: &Settings, store: &StoreUrl, rou
     }
     let flow = Arc::new(Flow::new(runtime, settings.lexicon().await?, workers, batch));
     let (store, intake, consumer) = (store::open(store)?, Intake::new(runtime), Arc::new(OnceLock::new()));
-    let service = Service { intake: intake.clone(), consumer: consumer.clone() };
+    let service = Service { runtime: runtime.clone(), intake: intake.clone(), consumer: consumer.clone() };
     routes.add_service(TweetServiceServer::new(service).max_decoding_message_size(BATCH_BYTES));
     settings.sources.iter().for_each(|source| intake.follow(source.clone()));
 

@@ -8,15 +8,16 @@ use tallygrid_client::Error;
 use tallygrid_proto::v1::tweet_service_server::TweetService;
 use tallygrid_proto::v1::{
     DescribeTweetStoreRequest, DescribeTweetStoreResponse, GetTweetRequest, GetTweetResponse, GetUserRequest,
-    GetUserResponse, ListTweetsRequest, ListTweetsResponse, ListUsersRequest, ListUsersResponse, SendTweetsRequest,
-    SendTweetsResponse,
+    GetUserResponse, ImportTweetsRequest, ImportTweetsResponse, ListTweetsRequest, ListTweetsResponse,
+    ListUsersRequest, ListUsersResponse, SendTweetsRequest, SendTweetsResponse,
 };
 use tokio::time::{Instant, sleep};
 use tonic::{Request, Response, Status};
 
 use super::consumer::Consumer;
 use super::intake::Intake;
-use super::store::Store;
+use super::store::{Rows, Store};
+use crate::runtime::{Restore, Runtime};
 
 const PAGE_ROWS: u32 = 1000;
 /// Under the 4 MiB that a gRPC client takes by default.
@@ -28,6 +29,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service {
+    pub runtime: Runtime,
     pub intake: Intake,
     /// Set once the store and the grid have answered.
     pub consumer: Arc<OnceLock<Arc<Consumer>>>,
@@ -38,7 +40,12 @@ impl Service {
         self.consumer.get().map(Arc::as_ref).ok_or_else(|| Status::unavailable("the tweet store is not open yet"))
     }
 
+    fn check_not_restoring(&self) -> Result<(), Status> {
+        if self.runtime.is_restoring() { Err(Status::unavailable(Restore::UNDER_WAY)) } else { Ok(()) }
+    }
+
     async fn whole_store(&self) -> Result<&dyn Store, Status> {
+        self.check_not_restoring()?;
         let consumer = self.consumer()?;
         consumer.offset().await.map_err(unavailable)?;
         Ok(&*consumer.store)
@@ -48,6 +55,7 @@ impl Service {
 #[tonic::async_trait]
 impl TweetService for Service {
     async fn send_tweets(&self, request: Request<SendTweetsRequest>) -> Reply<SendTweetsResponse> {
+        self.check_not_restoring()?;
         let messages = request.into_inner().messages;
         if messages.is_empty() {
             return Err(Status::invalid_argument("the request has no messages"));
@@ -96,6 +104,15 @@ impl TweetService for Service {
         let user = self.whole_store().await?.users(id, 1).await.map_err(unavailable)?.pop_if(|user| user.id == id);
         let user = user.ok_or_else(|| Status::not_found(format!("there is no user {id}")))?;
         Ok(Response::new(GetUserResponse { user: Some(user) }))
+    }
+
+    async fn import_tweets(&self, request: Request<ImportTweetsRequest>) -> Reply<ImportTweetsResponse> {
+        if !self.runtime.is_restoring() {
+            return Err(Status::failed_precondition("no restore is under way"));
+        }
+        let ImportTweetsRequest { tweets, users, offset } = request.into_inner();
+        self.consumer()?.import(Rows { tweets, users }, offset).await.map_err(unavailable)?;
+        Ok(Response::new(ImportTweetsResponse {}))
     }
 }
 

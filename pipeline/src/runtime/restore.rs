@@ -1,0 +1,57 @@
+//! How running pipelines make way for a restore.
+//!
+//! A restore says in one key that it is under way. Every process then drops the tasks that work on the grid's data,
+//! forgets what it has cached, refuses calls, and says so in its lease. When the key says that the restore is done, the
+//! tasks start afresh. So a restore that dies leaves the system visibly stopped, also across restarts.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tallygrid_client::Client;
+use tonic::service::Interceptor;
+use tonic::{Request, Status};
+
+use super::Runtime;
+
+/// The latest restore into a keyspace, as JSON under [`Restore::KEY`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restore {
+    /// The checksum of the backup.
+    pub backup: u64,
+    /// Differs each time that the command is run.
+    pub run: u64,
+    pub done: bool,
+}
+
+impl Restore {
+    pub const KEY: &str = "runtime/restore";
+    pub const UNDER_WAY: &str =
+        "a restore is under way, or was interrupted: in that case run `tallygrid restore` again, with the same backup";
+
+    pub fn parse(value: &[u8]) -> Option<Self> {
+        serde_json::from_slice(value).ok()
+    }
+
+    pub async fn read(grid: &Client) -> Result<Option<Self>> {
+        Ok(grid.get(Self::KEY).await?.1.as_deref().and_then(Self::parse))
+    }
+}
+
+impl Runtime {
+    pub fn is_restoring(&self) -> bool {
+        self.process.coordinator.view.borrow().as_ref().is_some_and(|view| view.is_restoring())
+    }
+
+    /// Has `forget` called when a restore begins and when it ends, before any task starts afresh.
+    pub fn on_restore(&self, forget: impl Fn() + Send + 'static) {
+        self.process.coordinator.on_restore.lock().push(Box::new(forget));
+    }
+
+    /// For a service whose answers would be wrong during a restore.
+    pub fn unless_restoring(&self) -> impl Interceptor + Clone + use<> {
+        let runtime = self.clone();
+        move |request: Request<()>| match runtime.is_restoring() {
+            true => Err(Status::unavailable(Restore::UNDER_WAY)),
+            false => Ok(request),
+        }
+    }
+}
