@@ -16,10 +16,10 @@ const TOKEN_VARIABLE: &str = "TALLYGRID_TOKEN";
 
 #[derive(Args)]
 pub struct Options {
-    /// The keyspace to work in, or to run the pipeline in
-    #[arg(long, global = true, env = "TALLYGRID_KEYSPACE", value_name = "NAME", default_value = DEFAULT_KEYSPACE)]
+    /// The keyspace to work in, or to run the pipeline in [default: default]
+    #[arg(long, global = true, env = "TALLYGRID_KEYSPACE", value_name = "NAME")]
     #[arg(value_parser = |name: &str| check_name(name).map(|()| name.to_owned()))]
-    keyspace: String,
+    keyspace: Option<String>,
     /// Connect with TLS, to servers whose certificate comes from this authority
     #[arg(long, global = true, env = "TALLYGRID_CA", value_name = "FILE")]
     ca: Option<PathBuf>,
@@ -74,6 +74,10 @@ impl Global {
     }
 
     pub fn keyspace(&self) -> &str {
-        &self.connection.keyspace
+        self.named_keyspace().unwrap_or(DEFAULT_KEYSPACE)
+    }
+
+    pub fn named_keyspace(&self) -> Option<&str> {
+        self.connection.keyspace.as_deref()
     }
 }

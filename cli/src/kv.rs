@@ -64,7 +64,7 @@ fn increment(argument: &str) -> anyhow::Result<(String, i64)> {
 }
 
 /// A value that is not UTF-8 is shown with its other bytes escaped.
-fn shown(value: &[u8]) -> Cell<'_> {
+pub fn shown(value: &[u8]) -> Cell<'_> {
     str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string().into(), Cell::from)
 }
 

@@ -1,5 +1,6 @@
 //! The `tallygrid` command: argument parsing, wiring and output. Each group of commands has a module.
 
+mod backup;
 mod baskets;
 mod bench;
 mod cluster;
@@ -15,6 +16,7 @@ mod security;
 mod serve;
 mod stats;
 mod status;
+mod streams;
 mod tweets;
 
 use std::process::ExitCode;
@@ -75,6 +77,9 @@ enum Command {
     /// Read and change values and counters
     #[command(subcommand)]
     Kv(kv::Command),
+    /// Append to streams, read them, and tend their consumers
+    #[command(subcommand)]
+    Streams(streams::Command),
     /// Put a running system under load, and measure it
     #[command(subcommand)]
     Bench(bench::Command),
@@ -88,11 +93,19 @@ enum Command {
     /// Show and change where raw readings are stored
     #[command(subcommand)]
     Baskets(baskets::Command),
+    #[command(flatten)]
+    Backup(backup::Command),
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(tallygrid completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
     async fn run(self, global: &Global) -> anyhow::Result<()> {
         match self {
+            Self::Backup(command) => backup::run(command, global).await,
+            Self::Streams(command) => streams::run(command, global).await,
+            Self::Completions { shell } => print_completions(shell),
             Self::Baskets(command) => baskets::run(command, global).await,
             Self::Serve(command) => serve::run(command, global).await,
             Self::Cluster(command) => cluster::run(command, global).await,
@@ -106,6 +119,13 @@ impl Command {
             Self::Status => status::run(global).await,
         }
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // Into memory first, since the generator panics if a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut <Cli as clap::CommandFactory>::command(), "tallygrid", &mut script);
+    std::io::Write::write_all(&mut std::io::stdout(), &script).map_err(output::output_error)
 }
 
 #[tokio::main]

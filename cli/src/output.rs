@@ -180,7 +180,7 @@ impl<W: Write> Rows<W> {
     }
 }
 
-fn output_error(error: io::Error) -> anyhow::Error {
+pub fn output_error(error: io::Error) -> anyhow::Error {
     match error.kind() {
         io::ErrorKind::BrokenPipe => ClosedPipe.into(),
         _ => anyhow::Error::new(error).context("cannot write the result"),

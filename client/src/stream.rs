@@ -1,4 +1,3 @@
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -30,10 +29,15 @@ impl Client {
         Partition { client: self.clone(), stream: stream.into(), partition, producer: Mutex::new(None) }
     }
 
-    /// Describes one partition of every stream that is in use there.
-    pub async fn streams(&self, partition: u32) -> Result<BTreeMap<String, DescribeResponse>, Error> {
-        let list = |channel| async move { streams(channel).list(ListRequest { partition }).await };
-        Ok(self.call(list).await?.streams)
+    /// Each partition that has had a record or has a consumer: its stream, its number and its extent, in that order.
+    pub async fn streams(&self) -> Result<Vec<(String, u32, DescribeResponse)>, Error> {
+        let mut all = Vec::new();
+        for partition in 0..self.status().await?.partitions {
+            let list = |channel| async move { streams(channel).list(ListRequest { partition }).await };
+            all.extend(self.call(list).await?.streams.into_iter().map(|(name, extent)| (name, partition, extent)));
+        }
+        all.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(all)
     }
 }
 

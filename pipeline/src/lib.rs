@@ -1,3 +1,4 @@
+pub mod backup;
 pub mod baskets;
 pub mod files;
 pub mod metering;

@@ -50,7 +50,11 @@ pub fn apply(config: &mut ShardingConfig, change: &Change, reports: &Reports) ->
             })?;
         }
     }
-    // Otherwise the next period could not open, and ingest would stop.
+    check_staffing(config)
+}
+
+/// Fails if the next period could not open, which would stop ingest.
+pub fn check_staffing(config: &ShardingConfig) -> Result<()> {
     for group in config.pins.values().map(|pin| pin.group.as_str()).chain([""]) {
         let servers = config.servers.values().filter(|server| server.group == group && !server.drained).count();
         let which = if group.is_empty() { "in no group".into() } else { format!("in the group {group}") };

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::month;
 
 pub const FORMAT: u32 = 1;
-const KEY: &str = "baskets/config";
+pub const KEY: &str = "baskets/config";
 
 /// One version of the config. The default is version 0, from before any server has started.
 #[derive(Default)]

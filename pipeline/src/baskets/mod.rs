@@ -13,6 +13,7 @@
 //!
 //! Not provided: the rows of an open period cannot be split into more baskets, and no row is ever deleted.
 
+pub(crate) mod backup;
 mod changes;
 mod codec;
 mod config;

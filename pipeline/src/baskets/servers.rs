@@ -24,7 +24,7 @@ use super::writer::Writer;
 /// A report comes from memory, so a server that takes longer than this over its wait counts as away.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// For calls that reach the store. A server that is dead or paused is noticed sooner, by the connection's keepalive.
-const STORE_TIMEOUT: Duration = Duration::from_secs(120);
+pub const STORE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
 pub struct Servers {

@@ -25,7 +25,7 @@ const DEFAULT_PERIOD_MONTHS: u32 = 12;
 const DEFAULT_BASKET_COUNT: u32 = 6;
 /// The stream's other consumer. It is registered first, so that nothing is trimmed before it has started.
 const ANALYSIS: &str = "analysis";
-const CONSUMER_PREFIX: &str = "baskets/";
+pub const CONSUMER_PREFIX: &str = "baskets/";
 /// The longest that a write stays only in memory and in the stream.
 const SYNC_INTERVAL: Duration = Duration::from_secs(3);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -72,13 +72,21 @@ impl Upkeep {
         let (name, directory) = (&self.writer.name, &self.servers.directory);
         let (store, stored) = stores::open(&self.url).await.with_context(|| format!("cannot open {}", self.url))?;
         let count = directory.grid.status().await?.partitions;
+        let partitions: Vec<_> = (0..count).map(|number| directory.grid.partition(STREAM, number)).collect();
         if let Some(stored) = &stored {
             ensure!(stored.format <= ledger::FORMAT, "{} was written by a newer tallygrid", self.url);
+            let extents = try_join_all(partitions.iter().map(Partition::describe)).await?;
+            let ends: Vec<u64> = extents.iter().map(|extent| extent.end_offset).collect();
+            ensure!(
+                ledger::has_passed(&ends, &stored.offsets),
+                "{} is ahead of the streams: it is from another grid, or from a later time than this one was restored \
+                 to. Set it aside, and give an empty store in its place, which a restore or the other copies fill",
+                self.url
+            );
             let grid = directory.refresh().await?.config.grid;
             ensure!(stored.grid == grid, "{} holds the baskets of another grid: give an empty store", self.url);
             ensure!(stored.server == *name, "{} holds the baskets of the server {}", self.url, stored.server);
         }
-        let partitions: Vec<_> = (0..count).map(|number| directory.grid.partition(STREAM, number)).collect();
         let consumer = consumer(name);
         // A server holds the stream before the config names it, so whoever sees it there can let records go.
         let hold = |consumer| try_join_all(partitions.iter().map(move |partition| partition.hold(consumer, 0)));

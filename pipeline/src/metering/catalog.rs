@@ -15,7 +15,7 @@ use super::dictionary::Dictionary;
 use super::settings::Settings;
 use super::stored;
 
-const PREFIX: &str = "metering/changes/";
+pub const PREFIX: &str = "metering/changes/";
 const WINDOWS: usize = 16;
 const QUANTITIES: usize = 4096;
 
@@ -161,6 +161,6 @@ fn missing(what: &str, names: &[String], name: &str, limit: usize) -> Result<Opt
     }
 }
 
-fn key(change: u32) -> String {
+pub fn key(change: u32) -> String {
     format!("{PREFIX}{change:010}")
 }

@@ -12,7 +12,7 @@ use super::stored;
 
 const PREFIX: &str = "metering/loads/";
 /// A counter: the number of the newest load.
-const NEWEST: &str = "metering/loads";
+pub const NEWEST: &str = "metering/loads";
 /// Counters: the number of the act that came with each id.
 const ACT_IDS: &str = "metering/acts/";
 const TEXT_BYTES: usize = 4096;

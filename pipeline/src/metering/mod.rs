@@ -14,6 +14,7 @@
 //! length. Only the ordinary next reading is constant in cost.
 
 mod analysis;
+pub(crate) mod backup;
 mod calendar;
 pub(crate) mod catalog;
 pub mod decimal;
@@ -31,7 +32,7 @@ pub mod row;
 mod rules;
 mod service;
 mod settings;
-mod stored;
+pub(crate) mod stored;
 mod table;
 mod totals;
 

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::Restore;
 use super::leases::{Lease, Peers};
 
-const PREFIX: &str = "runtime/";
+pub const PREFIX: &str = "runtime/";
 const LEASES: &str = "runtime/lease/";
 const PAUSED: &str = "runtime/paused/";
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
@@ -150,15 +150,23 @@ impl Coordinator {
     }
 
     fn peer_lease(&self, key: &str, value: &[u8]) -> Option<(String, Lease)> {
-        let instance = key.strip_prefix(LEASES).filter(|instance| *instance != self.instance)?;
-        Some((instance.into(), serde_json::from_slice(value).ok()?))
+        parse_lease(key, value).filter(|(instance, _)| *instance != self.instance)
     }
 }
 
 /// The processes that hold a lease. One that has died stays until another notices.
 pub async fn instances(grid: &Client) -> Result<Vec<String>, Error> {
-    let (_, leases) = grid.list_values(&KeyRange::prefix(LEASES)).await?;
-    Ok(leases.iter().filter_map(|(key, _)| key.strip_prefix(LEASES)).map(String::from).collect())
+    Ok(leases(grid).await?.into_iter().map(|(instance, _)| instance).collect())
+}
+
+/// As [`instances`], each with its lease.
+pub async fn leases(grid: &Client) -> Result<Vec<(String, Lease)>, Error> {
+    let (_, rows) = grid.list_values(&KeyRange::prefix(LEASES)).await?;
+    Ok(rows.iter().filter_map(|(key, value)| parse_lease(key, value)).collect())
+}
+
+fn parse_lease(key: &str, value: &[u8]) -> Option<(String, Lease)> {
+    Some((key.strip_prefix(LEASES)?.into(), serde_json::from_slice(value).ok()?))
 }
 
 fn lease_key(instance: &str) -> String {

@@ -35,7 +35,7 @@ use tokio_util::task::TaskTracker;
 use tonic::service::RoutesBuilder;
 
 pub use backoff::Backoff;
-pub use coordinator::instances;
+pub use coordinator::{PREFIX as KEY_PREFIX, instances, leases};
 pub use dead_letters::Rejected;
 pub use export::{metrics_routes, stage_json};
 pub use pool::{Done, Job, Pool, PoolSize};

@@ -4,13 +4,20 @@
 //! forgets what it has cached, refuses calls, and says so in its lease. When the key says that the restore is done, the
 //! tasks start afresh. So a restore that dies leaves the system visibly stopped, also across restarts.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tallygrid_client::Client;
+use tokio::time::{Instant, sleep};
 use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
-use super::Runtime;
+use super::{Runtime, leases};
+
+/// A process that is silent for this long is taken for dead, as it would be by any other.
+const HEARING_PATIENCE: Duration = Duration::from_secs(15);
+const HEARING_POLL: Duration = Duration::from_millis(20);
 
 /// The latest restore into a keyspace, as JSON under [`Restore::KEY`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +40,19 @@ impl Restore {
 
     pub async fn read(grid: &Client) -> Result<Option<Self>> {
         Ok(grid.get(Self::KEY).await?.1.as_deref().and_then(Self::parse))
+    }
+
+    /// Returns once every live process has acted on this state.
+    pub async fn heard_by_all(self, grid: &Client) -> Result<()> {
+        let deadline = Instant::now() + HEARING_PATIENCE;
+        while let Some((instance, _)) = leases(grid).await?.iter().find(|(_, lease)| lease.restore != Some(self)) {
+            if Instant::now() >= deadline {
+                tracing::warn!("going on without the process at {instance}, which seems to be gone");
+                break;
+            }
+            sleep(HEARING_POLL).await;
+        }
+        Ok(())
     }
 }
 

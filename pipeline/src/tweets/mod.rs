@@ -5,6 +5,7 @@
 //! the offset, so no crash or repeat changes what the store ends up with.
 
 mod aggregator;
+pub(crate) mod backup;
 mod consumer;
 mod flow;
 mod frames;
@@ -40,9 +41,9 @@ use intake::Intake;
 use scores::Lexicon;
 use service::Service;
 
-const STREAM: &str = "tweets";
+pub(crate) const STREAM: &str = "tweets";
 /// The last copy of a tweet or a user counts, which takes one order over all messages.
-const PARTITION: u32 = 0;
+pub(crate) const PARTITION: u32 = 0;
 const LEXICON_BYTES: usize = 64 << 20;
 const LARGEST_BATCH: usize = 100_000;
 const LONGEST_BATCH_MS: u64 = 3_600_000;

@@ -1,0 +1,67 @@
+//! `tallygrid backup` and `tallygrid restore`.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use tallygrid_pipeline::backup::{self, Backup, Contents};
+
+use crate::Global;
+use crate::serve::stop_requests;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write a consistent backup of a running system: keys, streams, baskets and tweets
+    #[command(after_help = "It covers every keyspace, unless --keyspace names one.\n\n\
+                            Example:\n  tallygrid backup monday.backup")]
+    Backup {
+        /// The file to write. An earlier backup there is replaced once the new one is whole
+        path: PathBuf,
+    },
+    /// Restore a backup into a running, empty system of any size
+    #[command(
+        after_help = "It covers every keyspace, unless --keyspace names one. If it is interrupted, run it again.\n\n\
+                            Examples:\n  tallygrid restore monday.backup --check\n  tallygrid restore monday.backup"
+    )]
+    Restore {
+        path: PathBuf,
+        /// Only check the file and say what it holds; this needs no server
+        #[arg(long)]
+        check: bool,
+    },
+}
+
+pub async fn run(command: Command, global: &Global) -> Result<()> {
+    let keyspaces = match command {
+        Command::Backup { path } => {
+            let keyspaces = [global.client()?];
+            let contents = backup::take(&keyspaces, &path, &stop_requests(false)?).await?;
+            eprintln!("Wrote {} bytes to {}.", path.metadata()?.len(), path.display());
+            contents
+        }
+        Command::Restore { path, check } => {
+            let mut backup = Backup::open(&path)?;
+            if let Some(name) = global.named_keyspace() {
+                let names: Vec<_> = backup.keyspaces.iter().map(|contents| contents.keyspace.name.clone()).collect();
+                backup.keyspaces.retain(|contents| contents.keyspace.name == name);
+                ensure!(
+                    !backup.keyspaces.is_empty(),
+                    "the backup has no keyspace `{name}`, only: {}",
+                    names.join(", ")
+                );
+            }
+            eprintln!("The backup is whole, and was taken at {}.", backup.time);
+            if !check {
+                backup.restore(&global.client()?).await?;
+                eprintln!("Restored. The pipelines go on from where they were.");
+            }
+            backup.keyspaces
+        }
+    };
+    let mut rows = global.rows(&["keyspace", "partitions", "keys", "records", "readings", "tweets"]);
+    for Contents { keyspace, keys, records, readings, tweets, .. } in keyspaces {
+        let (name, partitions) = (keyspace.name.into(), keyspace.partitions.into());
+        rows.write([name, partitions, keys.into(), records.into(), readings.into(), tweets.into()])?;
+    }
+    rows.finish()
+}
