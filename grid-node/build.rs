@@ -1,6 +1,6 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = protox::compile(["stored.proto", "peer.proto"], ["proto", "../proto"])?;
+    let files = protox::compile(["catalog.proto", "stored.proto", "peer.proto"], ["proto", "../proto"])?;
     tonic_prost_build::configure()
         .bytes(".")
         .btree_map(".")

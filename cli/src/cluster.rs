@@ -65,6 +65,12 @@ enum Change {
     Resume { k: u32 },
     /// Delete a node's data, and start a new node in its place
     Replace { k: Target },
+    /// Start one more node, and return when it has its share
+    Add,
+    /// Move everything off a node, and forget it
+    Remove { k: Target },
+    /// Restart every node in turn with SIGTERM, each once the one before is ready
+    Roll,
     /// Cut the links between nodes
     Partition {
         /// Such as 1,2/3. A node on two sides is a bridge (1,2/2,3); nodes left out form a side of their own (leader)
@@ -149,7 +155,9 @@ pub async fn run(Command { action, data }: Command, global: &Global) -> Result<(
 
 async fn start(up: Up, folder: &Path) -> Result<Cluster> {
     let earlier = Cluster::attach(folder).ok();
-    let first_address = earlier.as_ref().map_or(DEFAULT_ADDRESS, |cluster| cluster.address(1));
+    let first_address = earlier
+        .as_ref()
+        .map_or(DEFAULT_ADDRESS, |cluster| cluster.node_addresses().next().map_or(DEFAULT_ADDRESS, String::as_str));
     let mut builder = Cluster::builder(std::env::current_exe()?).folder(folder).detached();
     builder = builder.listen(up.listen.map_or_else(|| first_address.parse(), Ok)?);
     if let Some(nodes) = up.nodes.or(earlier.as_ref().map(Cluster::size)) {
@@ -181,12 +189,27 @@ async fn apply(change: Change, cluster: &Cluster) -> Result<()> {
             cluster.replace(k.number(cluster).await?).await?;
             return cluster.wait_ready().await;
         }
+        Change::Add => {
+            let node = cluster.add_node().await?;
+            eprintln!("Node {node} is at {}.", cluster.address(node));
+            return cluster.wait_ready().await.and(cluster.wait_for_moves().await);
+        }
+        Change::Remove { k } => return remove(cluster, k.number(cluster).await?).await,
+        Change::Roll => return cluster.roll().await,
         Change::Heal => return heal(cluster).await,
         Change::Chaos { duration, seed, faults } => return chaos(cluster, duration, seed, faults).await,
     };
     cluster.inject(fault.clone()).await?;
     eprintln!("In force: {fault}");
     Ok(())
+}
+
+async fn remove(cluster: &Cluster, node: u32) -> Result<()> {
+    cluster.expect_to_leave(node, true)?;
+    if let Err(error) = crate::nodes::remove(&cluster.client(), node).await {
+        return cluster.expect_to_leave(node, false).and(Err(error));
+    }
+    cluster.wait_for_moves().await
 }
 
 async fn heal(cluster: &Cluster) -> Result<()> {
@@ -205,9 +228,10 @@ async fn partition(cluster: &Cluster, text: &str, one_way: bool) -> Result<Fault
     }
     Ok(match (one_way, sides.as_slice()) {
         (false, _) => Fault::Partition(sides),
-        (true, [from]) => {
-            Fault::OneWay { from: from.clone(), to: cluster.nodes().filter(|node| !from.contains(node)).collect() }
-        }
+        (true, [from]) => Fault::OneWay {
+            from: from.clone(),
+            to: cluster.nodes().into_iter().filter(|node| !from.contains(node)).collect(),
+        },
         (true, [from, to]) => Fault::OneWay { from: from.clone(), to: to.clone() },
         (true, _) => bail!("a one-way partition has two sides, such as 1/2,3"),
     })

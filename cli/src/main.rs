@@ -8,9 +8,11 @@ mod connect;
 mod console;
 mod demo;
 mod exit;
+mod keyspaces;
 mod kv;
 mod logs;
 mod metering;
+mod nodes;
 mod output;
 mod security;
 mod serve;
@@ -74,6 +76,12 @@ enum Command {
     Security(security::Command),
     /// Say whether the system is ready; exits 0 once it is
     Status,
+    /// Show, drain and remove the nodes of a running cluster
+    #[command(subcommand)]
+    Nodes(nodes::Command),
+    /// Create, list and drop keyspaces
+    #[command(subcommand)]
+    Keyspaces(keyspaces::Command),
     /// Read and change values and counters
     #[command(subcommand)]
     Kv(kv::Command),
@@ -113,6 +121,8 @@ impl Command {
             Self::Metering(command) => metering::run(command, global).await,
             Self::Tweets(command) => tweets::run(command, global).await,
             Self::Stages(command) => stats::run(command, global).await,
+            Self::Nodes(command) => nodes::run(command, global).await,
+            Self::Keyspaces(command) => keyspaces::run(command, global).await,
             Self::Kv(command) => kv::run(command, global).await,
             Self::Bench(command) => bench::run(command, global),
             Self::Security(command) => security::run(command, global),

@@ -17,6 +17,7 @@
 //! share one stream.
 
 mod batch;
+mod cluster;
 mod commit;
 mod error;
 mod nodes;

@@ -7,6 +7,7 @@ use std::path::{self, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::ports::{BLOCK_PORTS, PortBlock};
+use crate::roster::{ROSTER_FILE, Roster};
 use crate::{CONFIG_FILE, Cluster, FAULTS_FILE, LAYOUT_FORMAT, Layout, Ownership};
 
 /// The most nodes in a local cluster.
@@ -112,8 +113,10 @@ impl Builder {
         };
         let fits = first.port() != 0 && first.port().checked_add(processes as u16 - 1).is_some();
         ensure!(fits, "{processes} ports in a row cannot start at {first}");
-        layout.addresses =
-            (0..processes as u16).map(|at| SocketAddr::new(first.ip(), first.port() + at).to_string()).collect();
+        let ports = (first.port()..=u16::MAX).take(usize::from(BLOCK_PORTS) - 1);
+        layout.addresses = ports.map(|port| SocketAddr::new(first.ip(), port).to_string()).collect();
+        layout.founders = nodes;
+        let mut roster = Roster::founded(nodes, layout.service_args.len() as u32);
         if layout.binary.components().count() > 1 {
             layout.binary = path::absolute(&layout.binary)?;
         }
@@ -125,16 +128,20 @@ impl Builder {
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
         if Layout::path(&folder).exists() {
             let earlier = Cluster::attach(&folder)?;
-            let is_up = earlier.processes().any(|number| earlier.is_running(number));
+            let is_up = earlier.processes().into_iter().any(|number| earlier.is_running(number));
             ensure!(!is_up, "the cluster in {} is already up; stop it with `tallygrid cluster down`", folder.display());
-            let had = earlier.nodes().count();
+            let had = earlier.nodes().len();
             ensure!(had == nodes as usize, "{} holds a cluster of {had} nodes, not {nodes}", folder.display());
+            if earlier.roster().has_changed {
+                (layout.founders, roster) = (earlier.layout.founders, earlier.roster());
+            }
         }
         // Without a new config, a cluster that starts again keeps the one that it had.
         if config.is_some() || !folder.join(CONFIG_FILE).exists() {
             fs::write(folder.join(CONFIG_FILE), config.unwrap_or_default())?;
         }
         fs::write(folder.join(FAULTS_FILE), "[]")?;
+        fs::write(folder.join(ROSTER_FILE), serde_json::to_string(&roster)?)?;
         fs::write(Layout::path(&folder), serde_json::to_string_pretty(&layout)?)?;
         Ok(Cluster { folder, layout, ownership: Some(ownership) })
     }

@@ -8,6 +8,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::{join_all, try_join_all};
 use nix::sys::signal::Signal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tallygrid_proto::transport;
 use tallygrid_proto::v1::fault_service_client::FaultServiceClient;
 use tokio::time::{sleep, timeout};
@@ -17,12 +19,12 @@ use crate::{CONFIG_FILE, Cluster, FAULTS_FILE, Fault, PATIENCE, POLL, STOP_PATIE
 impl Cluster {
     /// The faults in force.
     pub fn faults(&self) -> Result<Vec<Fault>> {
-        self.change_faults(|_| {})
+        self.change_file(FAULTS_FILE, |faults: &mut Vec<Fault>| faults.clone())
     }
 
     /// Adds a fault to those in force. It has taken hold when this returns.
     pub async fn inject(&self, fault: Fault) -> Result<()> {
-        fault.validate(self.size(), *self.processes().end())?;
+        fault.validate(&self.nodes(), &self.processes())?;
         if let Fault::Pause(number) = fault {
             self.ensure_running(number)?;
         }
@@ -48,7 +50,7 @@ impl Cluster {
     }
 
     pub async fn resume(&self, number: u32) -> Result<()> {
-        Fault::Pause(number).validate(self.size(), *self.processes().end())?;
+        Fault::Pause(number).validate(&self.nodes(), &self.processes())?;
         self.ensure_running(number)?;
         self.process(number).signal(Signal::SIGCONT)?;
         self.change_faults(|faults| faults.retain(|fault| *fault != Fault::Pause(number)))?;
@@ -60,6 +62,17 @@ impl Cluster {
     pub async fn restart(&self, number: u32) -> Result<()> {
         self.kill(number).await?;
         self.start(number, &[]).await
+    }
+
+    /// A rolling restart: stops each node in turn with SIGTERM, starts it, and waits until the cluster is ready.
+    pub async fn roll(&self) -> Result<()> {
+        for node in self.nodes() {
+            self.ensure_running(node)?;
+            self.end(node, Signal::SIGTERM).await?;
+            self.start(node, &[]).await?;
+            self.wait_ready().await?;
+        }
+        Ok(())
     }
 
     /// Kills a node, deletes its data, and starts a new one in its place, which copies the data from the others.
@@ -90,7 +103,7 @@ impl Cluster {
         };
         // All of them, even if one fails: a restart that is dropped halfway would leave its node untold.
         join_all(self.faults()?.iter().map(undo)).await.into_iter().collect::<Result<()>>()?;
-        self.processes().try_for_each(|number| self.ensure_running(number))
+        self.processes().into_iter().try_for_each(|number| self.ensure_running(number))
     }
 
     /// Asks every process to stop, and kills any that does not. The data stays.
@@ -102,11 +115,11 @@ impl Cluster {
             }
             anyhow::Ok(())
         };
-        try_join_all(self.processes().map(stop)).await?;
-        self.change_faults(|faults| *faults = self.processes().map(Fault::Kill).collect()).map(drop)
+        try_join_all(self.processes().into_iter().map(stop)).await?;
+        self.change_faults(|faults| *faults = self.processes().into_iter().map(Fault::Kill).collect())
     }
 
-    async fn start(&self, number: u32, further_args: &[&str]) -> Result<()> {
+    pub(crate) async fn start(&self, number: u32, further_args: &[&str]) -> Result<()> {
         self.spawn(number, further_args, self.ownership.is_none())?;
         self.change_faults(|faults| faults.retain(|fault| *fault != Fault::Kill(number)))?;
         self.tell(number).await?;
@@ -117,14 +130,13 @@ impl Cluster {
         let (layout, address, members) = (&self.layout, self.address(number), self.addresses().join(","));
         // Otherwise whoever has the port would be taken for this process, and be sent its faults.
         TcpListener::bind(address).with_context(|| format!("node {number} cannot listen on {address}"))?;
-        let mut command = std::process::Command::new(&layout.binary);
-        match number.checked_sub(self.size() + 1) {
-            Some(service) => {
-                command.arg("service").args(&layout.service_args[service as usize]).args(["--addr", &members])
-            }
+        let mut command = self.bare_command();
+        let origin = if self.roster().has_changed { "--join" } else { "--members" };
+        match self.services().position(|service| service == number) {
+            Some(service) => command.arg("service").args(&layout.service_args[service]).args(["--addr", &members]),
             None => command
                 .arg(if layout.grid_only { "node" } else { "up" })
-                .args(["--members", &members, "--number", &number.to_string(), "--allow-faults"])
+                .args([origin, &members, "--number", &number.to_string(), "--allow-faults"])
                 .args(&layout.node_args),
         };
         command.args(["--listen", address]).args(further_args).args((!detached).then_some("--stop-with-stdin"));
@@ -137,7 +149,7 @@ impl Cluster {
     }
 
     /// Signals a process, and waits until it has let go of its files and its port.
-    async fn end(&self, number: u32, signal: Signal) -> Result<()> {
+    pub(crate) async fn end(&self, number: u32, signal: Signal) -> Result<()> {
         let process = self.process(number);
         if !process.is_running() {
             return Ok(());
@@ -152,7 +164,7 @@ impl Cluster {
     }
 
     async fn tell_all(&self) -> Result<()> {
-        try_join_all(self.nodes().map(|node| self.tell(node))).await.map(drop)
+        try_join_all(self.nodes().into_iter().map(|node| self.tell(node))).await.map(drop)
     }
 
     /// Sends a node its part of the faults. One that is down or paused is told when it comes back.
@@ -164,7 +176,7 @@ impl Cluster {
                 break;
             }
             let mut client = FaultServiceClient::new(transport::channel(self.address(node))?);
-            match timeout(PATIENCE, client.set_faults(fault::settings_of(node, self.size(), &faults))).await {
+            match timeout(PATIENCE, client.set_faults(fault::settings_of(node, &self.nodes(), &faults))).await {
                 Ok(Ok(_)) => break,
                 _ if Instant::now() > deadline => bail!("node {node} does not answer"),
                 _ => sleep(POLL).await,
@@ -173,20 +185,28 @@ impl Cluster {
         Ok(())
     }
 
-    /// Reads and changes the list of faults, under a lock that other programs on this cluster take too.
-    fn change_faults(&self, change: impl FnOnce(&mut Vec<Fault>)) -> Result<Vec<Fault>> {
-        let mut file = File::options().read(true).append(true).open(self.folder.join(FAULTS_FILE))?;
+    pub(crate) fn change_faults(&self, change: impl FnOnce(&mut Vec<Fault>)) -> Result<()> {
+        self.change_file(FAULTS_FILE, change)
+    }
+
+    /// Reads and changes one of the cluster's files, under a lock that other programs on this cluster take too.
+    pub(crate) fn change_file<T: Serialize + DeserializeOwned, R>(
+        &self,
+        name: &str,
+        change: impl FnOnce(&mut T) -> R,
+    ) -> Result<R> {
+        let mut file = File::options().read(true).append(true).open(self.folder.join(name))?;
         file.lock()?;
         let mut before = String::new();
         file.read_to_string(&mut before)?;
-        let mut faults = serde_json::from_str(&before).with_context(|| format!("{FAULTS_FILE} is damaged"))?;
-        change(&mut faults);
-        let after = serde_json::to_string(&faults)?;
+        let mut content = serde_json::from_str(&before).with_context(|| format!("{name} is damaged"))?;
+        let result = change(&mut content);
+        let after = serde_json::to_string(&content)?;
         if after != before {
             file.set_len(0)?;
             file.write_all(after.as_bytes())?;
         }
         file.unlock()?;
-        Ok(faults)
+        Ok(result)
     }
 }

@@ -44,10 +44,10 @@ impl Fault {
         }
     }
 
-    pub(crate) fn validate(&self, nodes: u32, processes: u32) -> Result<()> {
-        let last = if matches!(self, Self::Kill(_) | Self::Pause(_)) { processes } else { nodes };
+    pub(crate) fn validate(&self, nodes: &[u32], processes: &[u32]) -> Result<()> {
+        let known = if matches!(self, Self::Kill(_) | Self::Pause(_)) { processes } else { nodes };
         for node in self.nodes() {
-            ensure!((1..=last).contains(&node), "there is no node {node}: they are numbered 1 to {last}");
+            ensure!(known.contains(&node), "there is no node {node}: their numbers are {known:?}");
         }
         match self {
             Self::Slow { delay, .. } => ensure!(*delay <= LONGEST_DELAY, "a delay is at most {LONGEST_DELAY:?}"),
@@ -77,7 +77,7 @@ impl Fault {
 }
 
 /// What one node must do for all of these faults to hold.
-pub(crate) fn settings_of(node: u32, nodes: u32, faults: &[Fault]) -> SetFaultsRequest {
+pub(crate) fn settings_of(node: u32, nodes: &[u32], faults: &[Fault]) -> SetFaultsRequest {
     let link = |peer| FaultyLink {
         peer,
         blocked: faults.iter().any(|fault| fault.blocks(node, peer)),
@@ -87,7 +87,7 @@ pub(crate) fn settings_of(node: u32, nodes: u32, faults: &[Fault]) -> SetFaultsR
         Fault::DropReplies { node: faulty, share } if *faulty == node => Some(*share),
         _ => None,
     };
-    let links = (1..=nodes).filter(|peer| *peer != node).map(link);
+    let links = nodes.iter().copied().filter(|peer| *peer != node).map(link);
     SetFaultsRequest {
         links: links.filter(|link| link.blocked || link.delay_ms > 0).collect(),
         cut_clients: faults.contains(&Fault::CutClients(node)),
@@ -117,7 +117,7 @@ mod tests {
 
     /// For each of four nodes, the peers that it cannot send to.
     fn blocked(faults: &[Fault]) -> Vec<Vec<u32>> {
-        let peers = |node| settings_of(node, 4, faults).links.into_iter().filter(|link| link.blocked);
+        let peers = |node| settings_of(node, &[1, 2, 3, 4], faults).links.into_iter().filter(|link| link.blocked);
         (1..=4).map(|node| peers(node).map(|link| link.peer).collect()).collect()
     }
 
@@ -141,7 +141,7 @@ mod tests {
     #[test]
     fn a_slow_node_is_slow_both_ways() {
         let faults = [Fault::Slow { node: 1, delay: Duration::from_millis(7) }];
-        assert_eq!(settings_of(1, 3, &faults).links.len(), 2);
-        assert_eq!(settings_of(3, 3, &faults).links, [FaultyLink { peer: 1, blocked: false, delay_ms: 7 }]);
+        assert_eq!(settings_of(1, &[1, 2, 3], &faults).links.len(), 2);
+        assert_eq!(settings_of(3, &[1, 2, 3], &faults).links, [FaultyLink { peer: 1, blocked: false, delay_ms: 7 }]);
     }
 }

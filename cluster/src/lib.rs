@@ -23,10 +23,11 @@ mod fault;
 mod observe;
 mod ports;
 mod process;
+mod roster;
 mod schedule;
 
 use std::fs;
-use std::ops::RangeInclusive;
+use std::ops::Range;
 use std::path::{self, Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -54,7 +55,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(10);
 
-/// A cluster on this machine. Its nodes are numbered from 1.
+/// A cluster on this machine. Its first nodes are numbered from 1, then its services, then the nodes that are added.
 pub struct Cluster {
     folder: PathBuf,
     layout: Layout,
@@ -73,7 +74,9 @@ struct Ownership {
 struct Layout {
     format: u32,
     binary: PathBuf,
-    /// Those of the nodes, then those of the services.
+    /// How many nodes it began with.
+    founders: u32,
+    /// Those of the founders, then those of the services, then spare ones.
     addresses: Vec<String>,
     grid_only: bool,
     node_args: Vec<String>,
@@ -104,26 +107,30 @@ impl Cluster {
 
     /// How many nodes it has.
     pub fn size(&self) -> u32 {
-        self.layout.addresses.len().saturating_sub(self.layout.service_args.len()) as u32
+        self.nodes().len() as u32
     }
 
-    pub fn nodes(&self) -> RangeInclusive<u32> {
-        1..=self.size()
+    pub fn nodes(&self) -> Vec<u32> {
+        self.roster().nodes.into_keys().collect()
+    }
+
+    pub fn services(&self) -> Range<u32> {
+        self.layout.founders + 1..self.layout.founders + 1 + self.layout.service_args.len() as u32
     }
 
     /// The nodes, then the services.
-    pub fn processes(&self) -> RangeInclusive<u32> {
-        1..=self.layout.addresses.len() as u32
+    pub fn processes(&self) -> Vec<u32> {
+        self.nodes().into_iter().chain(self.services()).collect()
     }
 
     /// The addresses of the nodes.
-    pub fn addresses(&self) -> &[String] {
-        &self.layout.addresses[..self.size() as usize]
+    pub fn addresses(&self) -> Vec<String> {
+        self.roster().nodes.values().map(|seat| self.layout.addresses[seat.slot].clone()).collect()
     }
 
-    /// Panics if there is no such process.
+    /// Panics if there has never been such a process.
     pub fn address(&self, number: u32) -> &str {
-        &self.layout.addresses[number as usize - 1]
+        &self.layout.addresses[self.roster().nodes.get(&number).map_or(number as usize - 1, |seat| seat.slot)]
     }
 
     /// Holds a process's `log` and its `data`.
@@ -147,11 +154,11 @@ impl Cluster {
         self.process(number).id()
     }
 
-    /// Fails, with the end of its log, if a process has stopped.
+    /// Fails, with the end of its log, if a process has stopped, other than a node that is being removed.
     pub fn ensure_running(&self, number: u32) -> Result<()> {
         let process = self.process(number);
         ensure!(
-            process.is_running(),
+            process.is_running() || self.is_leaving(number),
             "node {number} has stopped; {} ends:\n{}",
             process.log().display(),
             process.last_words()?
@@ -166,7 +173,7 @@ impl Cluster {
 
     /// A `tallygrid` command that talks to this cluster.
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = Command::new(&self.layout.binary);
+        let mut command = Command::from(self.bare_command());
         command.args(args).env("TALLYGRID_ADDR", self.addresses().join(",")).kill_on_drop(true);
         command
     }
@@ -177,6 +184,15 @@ impl Cluster {
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "tallygrid {}: {}: {}", args.join(" "), output.status, complaint.trim());
         Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// The binary, without the settings that the user's environment holds for other clusters.
+    fn bare_command(&self) -> std::process::Command {
+        let mut command = std::process::Command::new(&self.layout.binary);
+        for setting in ["SECURITY", "CA", "TOKEN", "TOKEN_FILE", "KEYSPACE"] {
+            command.env_remove(format!("TALLYGRID_{setting}"));
+        }
+        command
     }
 
     fn process(&self, number: u32) -> Process {
@@ -191,7 +207,7 @@ impl Drop for Cluster {
             let _ = self.process(number).signal(Signal::SIGKILL);
         }
         let deadline = Instant::now() + STOP_PATIENCE;
-        while self.processes().any(|number| self.is_running(number)) && Instant::now() < deadline {
+        while self.processes().into_iter().any(|number| self.is_running(number)) && Instant::now() < deadline {
             std::thread::sleep(POLL);
         }
         if std::thread::panicking() && ownership.folder.is_some() {

@@ -29,7 +29,7 @@ impl Cluster {
 
     /// The views of the nodes that answer.
     pub async fn statuses(&self, digests: bool) -> Vec<StatusResponse> {
-        join_all(self.nodes().map(|node| self.status(node, digests))).await.into_iter().flatten().collect()
+        join_all(self.nodes().into_iter().map(|node| self.status(node, digests))).await.into_iter().flatten().collect()
     }
 
     /// The node that orders writes, as soon as there is one.
@@ -49,13 +49,16 @@ impl Cluster {
         leader_of(&self.statuses(false).await, SEQUENCER)
     }
 
-    /// Waits until every process that has not been killed or paused says that it is ready.
+    /// Waits until every process that has not been killed, paused or removed says that it is ready.
     pub async fn wait_ready(&self) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         let faults = self.faults()?;
-        let is_spared =
-            |&number: &u32| !faults.contains(&Fault::Kill(number)) && !faults.contains(&Fault::Pause(number));
-        let spared: Vec<u32> = self.processes().filter(is_spared).collect();
+        let is_spared = |&number: &u32| {
+            !faults.contains(&Fault::Kill(number))
+                && !faults.contains(&Fault::Pause(number))
+                && !self.is_leaving(number)
+        };
+        let spared: Vec<u32> = self.processes().into_iter().filter(is_spared).collect();
         for &number in &spared {
             while let Err(reason) = self.check_ready(number).await {
                 spared.iter().try_for_each(|&number| self.ensure_running(number))?;

@@ -100,8 +100,8 @@ impl<K: Clone> Iterator for Schedule<K> {
 
 impl<K> Round<K> {
     /// A minority, or the only node, and the rest. Half of the time the leader is the first victim.
-    pub fn victims(&mut self, nodes: u32, leader: Option<u32>) -> (Vec<u32>, Vec<u32>) {
-        let mut order: Vec<u32> = (1..=nodes).collect();
+    pub fn victims(&mut self, nodes: &[u32], leader: Option<u32>) -> (Vec<u32>, Vec<u32>) {
+        let mut order = nodes.to_vec();
         self.random.shuffle(&mut order);
         if self.random.bool() {
             order.sort_by_key(|node| Some(*node) != leader);
@@ -110,14 +110,14 @@ impl<K> Round<K> {
         (order, rest)
     }
 
-    pub fn faults(&mut self, kind: FaultKind, nodes: u32, leader: Option<u32>) -> Vec<Fault> {
+    pub fn faults(&mut self, kind: FaultKind, nodes: &[u32], leader: Option<u32>) -> Vec<Fault> {
         let (victims, rest) = self.victims(nodes, leader);
         let delay = Duration::from_millis(self.random.u64(5..200));
         let share = f64::from(self.random.u8(1..=5)) / 10.0;
         let each = |fault: &dyn Fn(u32) -> Fault| victims.iter().copied().map(fault).collect();
         match kind {
             FaultKind::Kill => each(&Fault::Kill),
-            FaultKind::KillAll => (1..=nodes).map(Fault::Kill).collect(),
+            FaultKind::KillAll => nodes.iter().copied().map(Fault::Kill).collect(),
             FaultKind::Pause => each(&Fault::Pause),
             FaultKind::Partition => vec![Fault::Partition(vec![victims, rest])],
             FaultKind::OneWay if self.random.bool() => vec![Fault::OneWay { from: victims, to: rest }],
@@ -127,7 +127,7 @@ impl<K> Round<K> {
             }
             FaultKind::Slow => each(&|node| Fault::Slow { node, delay }),
             FaultKind::CutClients => each(&Fault::CutClients),
-            FaultKind::DropReplies => (1..=nodes).map(|node| Fault::DropReplies { node, share }).collect(),
+            FaultKind::DropReplies => nodes.iter().copied().map(|node| Fault::DropReplies { node, share }).collect(),
         }
     }
 }
@@ -148,7 +148,7 @@ impl Cluster {
     ) -> Result<()> {
         let started = Instant::now();
         for mut round in schedule.take_while(|_| started.elapsed() < duration) {
-            for fault in round.faults(round.kind, self.size(), self.current_leader().await) {
+            for fault in round.faults(round.kind, &self.nodes(), self.current_leader().await) {
                 tell(&fault);
                 self.inject(fault).await?;
             }
@@ -165,6 +165,7 @@ mod tests {
     use super::*;
 
     fn rounds(seed: u64, nodes: u32, leader: Option<u32>) -> Vec<(FaultKind, Duration, Vec<Fault>)> {
+        let nodes = &Vec::from_iter(1..=nodes);
         let schedule = Schedule::new(seed, &FaultKind::NAMED.map(|(_, kind)| kind)).take(FaultKind::NAMED.len());
         schedule.map(|mut round| (round.kind, round.lasts, round.faults(round.kind, nodes, leader))).collect()
     }
@@ -182,6 +183,7 @@ mod tests {
         for (seed, nodes) in (0..200).zip((1..=7).cycle()) {
             let rounds = rounds(seed, nodes, Some(1));
             assert!(FaultKind::NAMED.iter().all(|(_, kind)| rounds.iter().any(|round| round.0 == *kind)));
+            let nodes = &Vec::from_iter(1..=nodes);
             rounds.iter().flat_map(|round| &round.2).for_each(|fault| fault.validate(nodes, nodes).unwrap());
         }
     }

@@ -1,169 +1,187 @@
-//! How a data folder comes to belong to a cluster.
+//! How an empty data folder comes to belong to a cluster: by founding one, or by joining one.
 //!
-//! Raft ids are random and live in the folder, so a node that lost its disk cannot pass for the one that voted before.
-//! A cluster is founded once all of its nodes have told each other their ids. A node that turns up later with another id
-//! is refused, unless it was told to replace the lost one.
+//! A cluster is founded once all of its first nodes have told node 1 their folders' random ids. A node that turns up
+//! later with another id has lost what it voted for, so it is refused unless it was told to replace the lost one.
 
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use parking_lot::Mutex;
-use prost::Message;
-use tokio::time::{sleep, timeout};
+use anyhow::{bail, ensure};
+use futures::future::join_all;
+use tallygrid_proto::transport::is_transient;
+use tallygrid_proto::v1::MemberState;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::NodeConfig;
-use crate::disk::{Disk, Edits, decode};
-use crate::layout::{fresh_id, number_of};
+use crate::identity::StoredIdentity;
 use crate::peer;
-use crate::wire::{HelloRequest, HelloResponse, Identity, Layout};
+use crate::wire::{Catalog, HelloRequest, HelloResponse, JoinRequest, Member, Proposal};
 
-/// The format of everything that a node stores.
-const FORMAT: u32 = 1;
-const IDENTITY_KEY: &[u8] = b"identity";
 const HELLO_TIMEOUT: Duration = Duration::from_secs(1);
 const HELLO_PAUSE: Duration = Duration::from_millis(25);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
+const JOIN_PAUSE: Duration = Duration::from_millis(100);
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(5);
 
-pub struct Founding {
-    identity: Mutex<Identity>,
-    proposal: Layout,
+/// What a node answers to one that is starting.
+pub fn hello(config: &NodeConfig, identity: &StoredIdentity) -> HelloResponse {
+    let proposal = Proposal {
+        nodes: config.members.len() as u32,
+        number: config.number.unwrap_or(1),
+        shards: config.shards,
+        partitions: config.partitions,
+    };
+    let zone = config.zone.clone().unwrap_or_default();
+    HelloResponse { identity: Some(identity.describe()), proposal: Some(proposal), zone }
 }
 
-impl Founding {
-    pub fn open(config: &NodeConfig, disk: &Disk) -> anyhow::Result<Self> {
-        let identity = match disk.log.get(IDENTITY_KEY)? {
-            Some(stored) => decode::<Identity>(&*stored)?,
-            None => {
-                let identity = Identity { format: FORMAT, id: fresh_id(config.number), layout: None };
-                save(&identity, disk)?;
-                identity
-            }
+/// What the node at an address says of itself, if one answers.
+pub async fn greet(config: &NodeConfig, address: &str) -> anyhow::Result<Option<HelloResponse>> {
+    let mut client = peer::client(&config.connector, address)?;
+    match timeout(HELLO_TIMEOUT, client.hello(HelloRequest {})).await {
+        Ok(Err(status)) if !is_transient(&status) => bail!("{address} refuses this node: {}", status.message()),
+        answer => Ok(answer.ok().and_then(Result::ok).map(tonic::Response::into_inner)),
+    }
+}
+
+/// Waits for the other founders, and returns the first catalog that has this node in it.
+pub async fn found(config: &NodeConfig, identity: &StoredIdentity) -> anyhow::Result<Catalog> {
+    let addresses = if config.members.is_empty() { std::slice::from_ref(&config.address) } else { &config.members };
+    let mut complaints = Complaints::new();
+    loop {
+        let greet = |(number, address)| async move {
+            let is_own = number == config.number.unwrap_or(1);
+            if is_own { Ok(Some(hello(config, identity))) } else { greet(config, address).await }
         };
-        let folder = config.data.display();
-        ensure!(
-            identity.format <= FORMAT,
-            "{folder} was written by a newer tallygrid (format {}; this one reads up to {FORMAT})",
-            identity.format
-        );
-        ensure!(
-            number_of(identity.id) == config.number,
-            "{folder} belongs to node {}, not to node {}",
-            number_of(identity.id),
-            config.number
-        );
-        if let Some(nodes) = identity.layout.as_ref().map(|layout| layout.founders.len()) {
-            ensure!(
-                nodes == config.members.len(),
-                "{folder} belongs to a cluster of {nodes} nodes, not of {}",
-                config.members.len()
-            );
+        let hellos = join_all((1..).zip(addresses.iter().map(String::as_str)).map(greet)).await;
+        let hellos = hellos.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+        match decide(config, identity.folder, addresses, &hellos)? {
+            Decision::Take(catalog) => return Ok(catalog),
+            Decision::Join => return join(config, identity, addresses).await,
+            Decision::Wait => sleep(HELLO_PAUSE).await,
         }
-        let proposal = Layout::propose(config.members.len() as u32, config.shards, config.partitions);
-        Ok(Self { identity: Mutex::new(identity), proposal })
+        let silent = addresses.iter().zip(&hellos).filter(|(_, hello)| hello.is_none()).map(|(address, _)| &**address);
+        complaints
+            .make(|| format!("waiting for the other nodes: no answer from {}", silent.collect::<Vec<_>>().join(", ")));
     }
+}
 
-    pub fn hello(&self) -> HelloResponse {
-        HelloResponse { identity: Some(self.identity.lock().clone()), proposal: Some(self.proposal.clone()) }
-    }
-
-    /// This node's id and its cluster's layout, which at the first start means waiting for the other nodes.
-    pub async fn settle(&self, config: &NodeConfig, disk: &Disk) -> anyhow::Result<(u64, Layout)> {
-        let mut identity = self.identity.lock().clone();
-        if let Some(layout) = identity.layout {
-            return Ok((identity.id, layout));
-        }
-        let clients = config.members.iter().map(|address| peer::client(&config.connector, address));
-        let clients = clients.collect::<anyhow::Result<Vec<_>>>()?;
-        let layout = loop {
-            let hellos = (1..).zip(clients.clone()).map(|(number, mut client)| async move {
-                if number == config.number {
-                    return Some(self.hello());
-                }
-                Some(timeout(HELLO_TIMEOUT, client.hello(HelloRequest {})).await.ok()?.ok()?.into_inner())
-            });
-            match decide(config, identity.id, &futures::future::join_all(hellos).await)? {
-                Some(layout) => break layout,
-                None => sleep(HELLO_PAUSE).await,
-            }
+/// Asks the nodes at these addresses, in turn, to make this one a member.
+pub async fn join(config: &NodeConfig, identity: &StoredIdentity, seeds: &[String]) -> anyhow::Result<Catalog> {
+    ensure!(!config.is_address_guessed, "a node that listens on every address needs --advertise to join a cluster");
+    let member = Member {
+        number: config.number.unwrap_or(0),
+        folder: identity.folder,
+        address: config.address.clone(),
+        zone: config.zone.clone().unwrap_or_default(),
+        state: MemberState::Active.into(),
+    };
+    let request = JoinRequest { member: Some(member), replace: config.replace };
+    let mut complaints = Complaints::new();
+    for seed in seeds.iter().filter(|seed| **seed != config.address).cycle() {
+        let cause = match timeout(JOIN_TIMEOUT, peer::client(&config.connector, seed)?.join(request.clone())).await {
+            Ok(Ok(catalog)) => return Ok(catalog.into_inner()),
+            Ok(Err(status)) if !is_transient(&status) => bail!("cannot join: {}", status.message()),
+            Ok(Err(status)) => status.message().to_owned(),
+            Err(_) => "no answer".into(),
         };
-        identity.layout = Some(layout.clone());
-        save(&identity, disk).context("cannot record the cluster")?;
-        *self.identity.lock() = identity.clone();
-        Ok((identity.id, layout))
+        complaints.make(|| format!("waiting to join through {seed}: {cause}"));
+        sleep(JOIN_PAUSE).await;
     }
+    bail!("--join needs the address of another node")
 }
 
-fn save(identity: &Identity, disk: &Disk) -> std::io::Result<()> {
-    let mut edits = Edits::new();
-    edits.put(IDENTITY_KEY, identity.encode_to_vec());
-    disk.log.write(edits)
-}
+/// Says now and then why a node has not started.
+struct Complaints(Instant);
 
-/// The layout to take, given what nodes 1, 2, ... answered, or `None` if it is too early to say.
-fn decide(config: &NodeConfig, own_id: u64, hellos: &[Option<HelloResponse>]) -> anyhow::Result<Option<Layout>> {
-    let identities = || hellos.iter().map(|hello| hello.as_ref()?.identity.as_ref());
-    for (number, identity) in (1..).zip(identities()) {
-        let found = identity.map_or(number, |identity| number_of(identity.id));
-        ensure!(
-            found == number,
-            "node {found} answers at {}, the address given for node {number}",
-            config.members[number as usize - 1]
-        );
+impl Complaints {
+    fn new() -> Self {
+        Self(Instant::now())
     }
-    if let Some(layout) = identities().flatten().find_map(|identity| identity.layout.as_ref()) {
-        ensure!(
-            layout.founders.len() == hellos.len(),
-            "the cluster has {} nodes, not {}",
-            layout.founders.len(),
-            hellos.len()
-        );
-        if !layout.founders.contains(&own_id) && !config.replace {
-            bail!(
-                "the cluster knows node {} with other data than {} holds, and would lose writes if it voted without them. \
-                 Point it at its old folder or, if that is lost, start it with --replace to rebuild it from the other nodes",
-                config.number,
-                config.data.display()
-            );
+
+    fn make(&mut self, complaint: impl FnOnce() -> String) {
+        if self.0.elapsed() > COMPLAINT_INTERVAL {
+            tracing::warn!("{}", complaint());
+            *self = Self::new();
         }
-        return Ok(Some(layout.clone()));
     }
-    let founders: Option<Vec<u64>> = identities().map(|identity| Some(identity?.id)).collect();
-    let Some(founders) = founders.filter(|_| !config.replace) else { return Ok(None) };
-    let mut proposals = hellos.iter().flatten().map(|hello| hello.proposal.clone().unwrap_or_default());
-    let layout = proposals.next().unwrap_or_default();
-    ensure!(proposals.all(|other| other == layout), "the nodes were given different members, shards or partitions");
-    Ok(Some(Layout { founders, ..layout }))
+}
+
+#[derive(Debug, PartialEq)]
+enum Decision {
+    Take(Catalog),
+    /// The cluster exists without this folder, so it is for the cluster to say.
+    Join,
+    Wait,
+}
+
+/// What to do, given what nodes 1, 2, ... answered.
+fn decide(
+    config: &NodeConfig,
+    folder: u64,
+    addresses: &[String],
+    hellos: &[Option<HelloResponse>],
+) -> anyhow::Result<Decision> {
+    let mut catalogs = hellos.iter().flatten().filter_map(|hello| hello.identity.as_ref()?.catalog.as_ref()).peekable();
+    if catalogs.peek().is_some() {
+        let own = catalogs.find(|catalog| catalog.members.iter().any(|member| member.folder == folder));
+        return Ok(own.map_or(Decision::Join, |catalog| Decision::Take(catalog.clone())));
+    }
+    let own = Proposal {
+        nodes: config.members.len() as u32,
+        number: 0,
+        shards: config.shards,
+        partitions: config.partitions,
+    };
+    let mut members = Vec::new();
+    for ((number, address), hello) in (1..).zip(addresses).zip(hellos) {
+        let Some(HelloResponse { identity: Some(identity), proposal: Some(proposal), zone }) = hello else { continue };
+        let found = proposal.number;
+        ensure!(found == number, "node {found} answers at {address}, the address given for node {number}");
+        ensure!(
+            *proposal == Proposal { number, ..own },
+            "the nodes were given different members, shards or partitions"
+        );
+        let (address, zone, state) = (address.clone(), zone.clone(), MemberState::Active.into());
+        members.push(Member { number, folder: identity.folder, address, zone, state });
+    }
+    // One node decides, so that the others need not place groups exactly as it does.
+    let is_decider = config.number.unwrap_or(1) == 1 && !config.replace;
+    Ok(match is_decider && members.len() == addresses.len() {
+        true => Decision::Take(Catalog::found(fastrand::u64(1..), members, config.shards, config.partitions)),
+        false => Decision::Wait,
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::Identity;
 
-    fn config(replace: bool) -> NodeConfig {
-        NodeConfig { replace, ..NodeConfig::new("data".into(), 1, vec!["a:1".into(), "b:1".into()]) }
-    }
-
-    fn hello(id: u64, founders: Option<[u64; 2]>, shards: u32) -> Option<HelloResponse> {
-        let layout = founders.map(|founders| Layout { founders: founders.into(), ..Layout::propose(2, shards, 1) });
+    fn hello(number: u32, shards: u32, catalog: Option<Catalog>) -> Option<HelloResponse> {
         Some(HelloResponse {
-            identity: Some(Identity { format: FORMAT, id, layout }),
-            proposal: Some(Layout::propose(2, shards, 1)),
+            identity: Some(Identity { folder: number.into(), catalog, ..Identity::default() }),
+            proposal: Some(Proposal { nodes: 2, number, shards, partitions: 4 }),
+            zone: String::new(),
         })
     }
 
-    #[test]
-    fn a_cluster_is_founded_once_everyone_answers_alike() {
-        let (one, two) = (fresh_id(1), fresh_id(2));
-        assert_eq!(decide(&config(false), one, &[hello(one, None, 2), None]).unwrap(), None);
-        assert!(decide(&config(false), one, &[hello(one, None, 2), hello(two, None, 3)]).is_err());
-        let layout = decide(&config(false), one, &[hello(one, None, 2), hello(two, None, 2)]).unwrap();
-        assert_eq!(layout.unwrap().founders, [one, two]);
+    fn decide_as(number: u32, folder: u64, hellos: [Option<HelloResponse>; 2]) -> anyhow::Result<Decision> {
+        let members = vec!["a:1".to_owned(), "b:1".to_owned()];
+        let config = NodeConfig { number: Some(number), members, ..NodeConfig::new("data".into(), "a:1".into()) };
+        decide(&config, folder, &config.members, &hellos)
     }
 
     #[test]
-    fn a_wiped_node_comes_back_only_as_a_replacement() {
-        let (lost, wiped, two) = (fresh_id(1), fresh_id(1), fresh_id(2));
-        let hellos = [hello(wiped, None, 2), hello(two, Some([lost, two]), 2)];
-        assert!(decide(&config(false), wiped, &hellos).unwrap_err().to_string().contains("--replace"));
-        assert_eq!(decide(&config(true), wiped, &hellos).unwrap().unwrap().founders, [lost, two]);
+    fn node_1_founds_the_cluster_once_everyone_answers_alike_and_a_wiped_node_must_ask() {
+        assert_eq!(decide_as(1, 1, [hello(1, 8, None), None]).unwrap(), Decision::Wait);
+        assert!(decide_as(1, 1, [hello(1, 8, None), hello(2, 3, None)]).is_err());
+        assert!(decide_as(1, 1, [hello(1, 8, None), hello(1, 8, None)]).is_err());
+        assert_eq!(decide_as(2, 2, [hello(1, 8, None), hello(2, 8, None)]).unwrap(), Decision::Wait);
+        let Decision::Take(catalog) = decide_as(1, 1, [hello(1, 8, None), hello(2, 8, None)]).unwrap() else {
+            panic!()
+        };
+        let founded = || [hello(1, 8, Some(catalog.clone())), hello(2, 8, None)];
+        assert_eq!(decide_as(2, 2, founded()).unwrap(), Decision::Take(catalog.clone()));
+        assert_eq!(decide_as(2, 99, founded()).unwrap(), Decision::Join);
     }
 }

@@ -1,16 +1,21 @@
 //! A node of the grid. It knows nothing of meters or tweets.
 //!
-//! There are three kinds of Raft group: the [`sequencer`] orders batches, [`shard`]s hold the keys, and [`partition`]s
-//! hold streams. Each is a pure state machine. [`raft`] hosts them on the node's [`disk`] and its [`peer`] links,
-//! [`grid`] takes requests through them, and [`api`] offers that over gRPC. ARCHITECTURE.md follows a batch through.
+//! A keyspace has three kinds of Raft group: the [`sequencer`] orders batches, [`shard`]s hold the keys, and
+//! [`partition`]s hold streams. A fourth, the [`catalog`], says which nodes and keyspaces there are. Each is a pure state
+//! machine. [`raft`] runs them on the node's [`disk`] and its [`peer`] links, the [`host`] keeps the replicas that the
+//! catalog gives it, [`grid`] takes a keyspace's requests through them, and [`api`] offers that over gRPC.
+//! ARCHITECTURE.md follows a batch through.
 
 #![allow(rustdoc::private_intra_doc_links)]
 
 mod api;
 mod bounded;
+mod catalog;
 mod disk;
 mod founding;
 mod grid;
+mod host;
+mod identity;
 mod layout;
 mod metrics;
 mod partition;
@@ -24,42 +29,45 @@ mod wire;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{anyhow, ensure};
 use prometheus_client::registry::Registry;
 use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::Connector;
 use tallygrid_proto::v1::cluster_service_server::ClusterServiceServer;
 use tallygrid_proto::v1::grid_service_server::GridServiceServer;
 use tallygrid_proto::v1::stream_service_server::StreamServiceServer;
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tonic::service::RoutesBuilder;
 
 pub use peer::{LinkFault, LinkFaults};
 
 use api::Api;
+use catalog::MAX_NODES;
 use disk::Disk;
-use founding::Founding;
-use grid::{Grid, GridHandle};
-use layout::{MAX_NODES, MAX_PARTITIONS, MAX_SHARDS};
+use host::{Host, HostHandle};
+use identity::StoredIdentity;
 use metrics::Metrics;
 use wire::peer_service_server::PeerServiceServer;
-
-/// How long a stopping node waits for others to take over its leaderships.
-const HAND_OVER_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone)]
 pub struct NodeConfig {
     pub data: PathBuf,
-    /// This node's place in `members`, from 1.
-    pub number: u32,
-    /// The `host:port` of node 1, 2, ... Addresses may change between starts; their number may not.
+    /// The `host:port` at which other nodes reach this one. It may change between starts.
+    pub address: String,
+    /// Whether that is only a guess, which must not take the place of the address that the cluster knows.
+    pub is_address_guessed: bool,
+    /// If not given, the one that the node had before.
+    pub zone: Option<String>,
+    /// If not given, the one that the folder has or the cluster gives it.
+    pub number: Option<u32>,
+    /// The addresses of nodes 1, 2, ..., with which an empty folder founds a cluster. Without any, it founds one alone.
     pub members: Vec<String>,
-    /// With an empty data folder, take the place of the lost node that had this number.
+    /// Addresses in the cluster that an empty folder joins instead. Later starts look for moved nodes in both lists.
+    pub seeds: Vec<String>,
+    /// With an empty folder, take the place of the lost node that had this number or address.
     pub replace: bool,
-    /// These two count only when the cluster is founded.
+    /// Those of the default keyspace. They count only when the cluster is founded.
     pub shards: u32,
     pub partitions: u32,
     /// The log that a partition writes between checkpoints. The sequencer writes four times as much, a shard half.
@@ -70,11 +78,15 @@ pub struct NodeConfig {
 }
 
 impl NodeConfig {
-    pub fn new(data: PathBuf, number: u32, members: Vec<String>) -> Self {
+    pub fn new(data: PathBuf, address: String) -> Self {
         Self {
             data,
-            number,
-            members,
+            address,
+            is_address_guessed: false,
+            zone: None,
+            number: None,
+            members: Vec::new(),
+            seeds: Vec::new(),
             replace: false,
             shards: 8,
             partitions: 4,
@@ -85,49 +97,67 @@ impl NodeConfig {
     }
 
     fn check(&self) -> anyhow::Result<()> {
-        let nodes = self.members.len();
-        ensure!((1..=MAX_NODES).contains(&nodes), "a cluster has 1 to {MAX_NODES} nodes, not {nodes}");
+        let (nodes, number) = (self.members.len(), self.number.unwrap_or(1) as usize);
+        ensure!(nodes <= MAX_NODES, "a cluster has 1 to {MAX_NODES} nodes, not {nodes}");
+        let is_founder = (1..=nodes.max(1)).contains(&number);
+        ensure!(is_founder || nodes == 0 && !self.seeds.is_empty(), "there is no node {number} among {nodes} members");
         ensure!(
-            (1..=nodes).contains(&(self.number as usize)),
-            "there is no node {} among {nodes} members",
-            self.number
+            !self.replace || nodes > 2 || !self.seeds.is_empty(),
+            "a lost node can be replaced only where the others are a majority"
         );
-        ensure!((1..=MAX_SHARDS).contains(&self.shards), "a cluster has 1 to {MAX_SHARDS} shards, not {}", self.shards);
-        ensure!(
-            (1..=MAX_PARTITIONS).contains(&self.partitions),
-            "a cluster has 1 to {MAX_PARTITIONS} partitions, not {}",
-            self.partitions
-        );
-        ensure!(!self.replace || nodes > 2, "a lost node can be replaced only where the others are a majority");
-        Ok(())
+        for address in self.members.iter().chain(&self.seeds).chain([&self.address]) {
+            self.connector.channel(address)?;
+        }
+        let checks = catalog::check_shape(self.shards, self.partitions);
+        checks
+            .and(catalog::check_zone(self.zone.as_deref().unwrap_or("")))
+            .map_err(|status| anyhow!("{}", status.message()))
     }
 }
 
 /// A node whose data is open. Serve its services, then [`run`](Node::run) it.
 pub struct Node {
-    config: NodeConfig,
+    config: Arc<NodeConfig>,
     disk: Disk,
-    founding: Arc<Founding>,
+    identity: Arc<StoredIdentity>,
     metrics: Metrics,
-    handle: GridHandle,
+    handle: HostHandle,
 }
 
 impl Node {
-    pub fn open(config: NodeConfig) -> anyhow::Result<Self> {
+    /// An empty folder that was given seeds joins their cluster first, and waits for as long as that takes.
+    pub async fn open(config: NodeConfig) -> anyhow::Result<Self> {
         config.check()?;
         let metrics = Metrics::default();
         let disk = Disk::open(&config.data, &metrics)?;
-        let founding = Arc::new(Founding::open(&config, &disk)?);
-        Ok(Self { config, disk, founding, metrics, handle: GridHandle::default() })
+        let identity = Arc::new(StoredIdentity::open(&config, disk.log.clone())?);
+        if identity.number() == 0 && !config.seeds.is_empty() {
+            identity.learn(founding::join(&config, &identity, &config.seeds).await?).await?;
+        }
+        Ok(Self { config: Arc::new(config), disk, identity, metrics, handle: HostHandle::default() })
+    }
+
+    pub fn number(&self) -> u32 {
+        Some(self.identity.number()).filter(|number| *number != 0).or(self.config.number).unwrap_or(1)
+    }
+
+    /// Where the cluster's other nodes are, as far as it knows yet.
+    pub fn other_addresses(&self) -> Vec<String> {
+        let (catalog, number) = (self.identity.catalog(), self.number());
+        let others = catalog.members.iter().filter(|member| member.number != number).map(|member| &member.address);
+        let mut addresses: Vec<String> = Vec::new();
+        for address in self.config.members.iter().chain(others) {
+            if *address != self.config.address && !addresses.contains(address) {
+                addresses.push(address.clone());
+            }
+        }
+        addresses
     }
 
     pub fn add_services(&self, routes: &mut RoutesBuilder) {
-        let api = Api { grid: self.handle.clone() };
-        let peers = peer::Service {
-            founding: self.founding.clone(),
-            grid: self.handle.clone(),
-            faults: self.config.links.clone(),
-        };
+        let api = Api { host: self.handle.clone() };
+        let peers =
+            peer::Service { config: self.config.clone(), identity: self.identity.clone(), host: self.handle.clone() };
         routes
             .add_service(GridServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
             .add_service(StreamServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
@@ -139,34 +169,33 @@ impl Node {
         self.metrics.register(registry, self.handle.clone());
     }
 
-    /// Runs until `stop`, or until a fatal error in any group, after which the process must exit.
+    /// Runs until `stop`, until the node is removed from its cluster, or until a fatal error in any group, after which
+    /// the process must exit.
     pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
-        let result = self.run_grid(stop).await;
+        let result = self.run_host(stop).await;
         self.handle.stop();
         result
     }
 
-    async fn run_grid(&self, stop: CancellationToken) -> anyhow::Result<()> {
-        let Some(place) = stop.run_until_cancelled(self.founding.settle(&self.config, &self.disk)).await else {
-            return Ok(());
-        };
-        let mut tasks = JoinSet::new();
-        let grid = Grid::start(&self.config, place?, self.disk.clone(), self.metrics.clone(), &mut tasks).await?;
-        self.handle.started(grid.clone());
-        tracing::info!(
-            node = grid.number,
-            nodes = grid.addresses.len(),
-            replicas = grid.groups.len(),
-            "the grid node has started"
-        );
-
-        if let Some(Some(ended)) = stop.run_until_cancelled(tasks.join_next()).await {
-            return ended?;
+    async fn run_host(&self, stop: CancellationToken) -> anyhow::Result<()> {
+        if self.identity.number() == 0 {
+            let Some(catalog) = stop.run_until_cancelled(founding::found(&self.config, &self.identity)).await else {
+                return Ok(());
+            };
+            self.identity.learn(catalog?).await?;
         }
-        let _ = tokio::time::timeout(HAND_OVER_TIMEOUT, grid.hand_over()).await;
+        let host =
+            Host::start(self.config.clone(), self.identity.clone(), self.disk.clone(), self.metrics.clone()).await?;
+        self.handle.started(host.clone());
+        let nodes = host.catalog().members.len();
+        tracing::info!(node = host.number, nodes, replicas = host.replicas().len(), "the grid node has started");
+
+        match stop.run_until_cancelled(host.run()).await {
+            Some(ended) => ended?,
+            None => host.hand_over().await,
+        }
         self.handle.stop();
-        tasks.shutdown().await;
-        futures::future::join_all(grid.groups.values().map(raft::Group::stop)).await;
+        host.stop().await;
         Ok(())
     }
 }

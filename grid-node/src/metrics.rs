@@ -1,7 +1,5 @@
 //! A node's figures for Prometheus.
 
-use std::sync::Arc;
-
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
@@ -10,7 +8,8 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::grid::{Grid, GridHandle};
+use crate::host::HostHandle;
+use crate::raft::Group;
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -27,17 +26,17 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    pub fn register(&self, registry: &mut Registry, grid: GridHandle) {
+    pub fn register(&self, registry: &mut Registry, host: HostHandle) {
         let registry = registry.sub_registry_with_prefix("tallygrid_node");
         registry.register("batches", "Batches that this node has had decided", self.batches.clone());
         registry.register("commit_seconds", "From proposing batches to their verdicts", self.commit_seconds.clone());
         registry.register("fsync_seconds", "One durable write of the Raft logs", self.fsync_seconds.clone());
-        registry.register_collector(Box::new(Gauges(grid)));
+        registry.register_collector(Box::new(Gauges(host)));
     }
 }
 
 /// The figures that are read when they are asked for.
-struct Gauges(GridHandle);
+struct Gauges(HostHandle);
 
 impl std::fmt::Debug for Gauges {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -47,11 +46,20 @@ impl std::fmt::Debug for Gauges {
 
 impl Collector for Gauges {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let Some(grid): Option<Arc<Grid>> = self.0.now() else { return Ok(()) };
-        let disk_bytes = grid.disk.log.stored_bytes() + grid.disk.state.stored_bytes();
+        let Some(host) = self.0.now() else { return Ok(()) };
+        let catalog = host.catalog();
+        let unheard = catalog.members.iter().filter(|member| !host.is_heard(member.number)).count();
+        let disk_bytes = host.disk.log.stored_bytes() + host.disk.state.stored_bytes();
         for (name, help, value) in [
             ("memory_bytes", "Resident memory of the process", resident_bytes()),
             ("disk_bytes", "Size of the Raft logs and checkpoints, without the journal", Some(disk_bytes)),
+            ("members", "Nodes in the cluster", Some(catalog.members.len() as u64)),
+            ("unheard_members", "Nodes that this one has not heard from lately", Some(unheard as u64)),
+            (
+                "moving_groups",
+                "Groups whose replicas are not yet where they belong",
+                Some(catalog.moving_groups().into()),
+            ),
         ] {
             if let Some(value) = value {
                 ConstGauge::new(value.cast_signed()).encode(encoder.encode_descriptor(
@@ -62,12 +70,14 @@ impl Collector for Gauges {
                 )?)?;
             }
         }
-        let mut leaders =
-            encoder.encode_descriptor("leader", "1 for each group that this node leads", None, MetricType::Gauge)?;
-        for group in grid.groups.values() {
-            ConstGauge::new(i64::from(group.is_leader()))
-                .encode(leaders.encode_family(&[("group", group.id.to_string())])?)?;
-        }
+        let mut by_group = |name, help, value: fn(&Group) -> u64| {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            host.replicas().iter().try_for_each(|group| {
+                ConstGauge::new(value(group).cast_signed()).encode(family.encode_family(&[("group", &*group.name)])?)
+            })
+        };
+        by_group("leader", "1 for each group that this node leads", |group| group.is_leader().into())?;
+        by_group("term", "Each group's Raft term, which rises with every election and hand-over", Group::term)?;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The messages of `proto/stored.proto` and `proto/peer.proto`.
+//! The messages of the files in `proto/`.
 
 #![allow(clippy::large_enum_variant)] // generated
 

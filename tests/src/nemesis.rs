@@ -6,8 +6,8 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::future::try_join_all;
-use tallygrid_client::Batch;
+use futures::future::{join_all, try_join_all};
+use tallygrid_client::{Batch, Client};
 use tallygrid_cluster::{Cluster, Fault, FaultKind, Round, SEQUENCER, Schedule};
 use tokio::time::{sleep, timeout};
 
@@ -23,6 +23,8 @@ const LONG_PAUSE: Duration = Duration::from_secs(6);
 /// How long to wait for the load to push the log past a node that is down.
 const PURGE_PATIENCE: Duration = Duration::from_secs(5);
 const MOMENT: Duration = Duration::from_millis(300);
+/// How far a cluster grows before it shrinks again.
+pub const EXTRA_NODES: u32 = 2;
 const FILLER_KEYS: usize = 16;
 const MOST_FILLER_BYTES: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -48,12 +50,17 @@ pub enum Kind {
     Wipe,
     /// A node is replaced, and one of the cluster's faults strikes while it joins.
     Replace,
+    /// Two nodes join, or two of any are removed, and one of the cluster's faults strikes while their replicas move.
+    Resize,
+    /// A node is cut off, asked to remove the others, and then drained and taken back by them.
+    IsolatedRemoval,
+    RollingRestart,
     KillService,
     PauseAnalysis,
 }
 
 impl Kind {
-    const OWN: [(&str, Self); 13] = [
+    const OWN: [(&str, Self); 16] = [
         ("mixed", Self::Mixed),
         ("long-pause", Self::LongPause),
         ("lag", Self::Lag),
@@ -65,6 +72,9 @@ impl Kind {
         ("damage", Self::Damage),
         ("wipe", Self::Wipe),
         ("replace", Self::Replace),
+        ("resize", Self::Resize),
+        ("isolated-removal", Self::IsolatedRemoval),
+        ("rolling-restart", Self::RollingRestart),
         ("kill-service", Self::KillService),
         ("pause-analysis", Self::PauseAnalysis),
     ];
@@ -83,7 +93,7 @@ impl Kind {
 
     /// Whether the cluster must go on without one of its nodes.
     pub fn needs_three_nodes(self) -> bool {
-        matches!(self, Self::Lag | Self::QuietLag | Self::Damage | Self::Wipe | Self::Replace)
+        matches!(self, Self::Lag | Self::QuietLag | Self::Damage | Self::Wipe | Self::Replace | Self::IsolatedRemoval)
     }
 }
 
@@ -104,6 +114,7 @@ impl FromStr for Kind {
 pub struct Nemesis<'a> {
     cluster: &'a Cluster,
     load: &'a Load,
+    plan: &'a Plan,
     /// The one node whose files have been tampered with. It may find out at any later time.
     suspect: Option<u32>,
     filler_bytes: usize,
@@ -112,18 +123,21 @@ pub struct Nemesis<'a> {
 }
 
 impl<'a> Nemesis<'a> {
-    pub fn new(cluster: &'a Cluster, load: &'a Load, checkpoint_bytes: u64) -> Self {
-        let filler_bytes = checkpoint_bytes.min(MOST_FILLER_BYTES) as usize;
-        Self { cluster, load, suspect: None, filler_bytes, deeds: Vec::new() }
+    pub fn new(cluster: &'a Cluster, load: &'a Load, plan: &'a Plan) -> Self {
+        let filler_bytes = plan.checkpoint_bytes.min(MOST_FILLER_BYTES) as usize;
+        Self { cluster, load, plan, suspect: None, filler_bytes, deeds: Vec::new() }
     }
 
     /// Fails if a process stops without cause, or the cluster does not recover.
-    pub async fn run(&mut self, plan: &Plan) -> Result<()> {
+    pub async fn run(&mut self) -> Result<()> {
+        let plan = self.plan;
         let (kinds, duration) = (plan.fault_kinds()?, plan.duration);
         let least_rounds = if plan.every_fault { kinds.len() } else { 0 };
+        let cluster = self.cluster;
+        let is_resized = || plan.every_fault && cluster.size() != plan.nodes;
         for (number, mut round) in Schedule::new(plan.seed, &kinds).enumerate() {
             sleep(round.calm).await;
-            if self.load.now() >= duration && number >= least_rounds {
+            if self.load.now() >= duration && number >= least_rounds && !is_resized() {
                 break;
             }
             let leader = self.cluster.current_leader().await;
@@ -143,14 +157,15 @@ impl<'a> Nemesis<'a> {
 
     async fn cause(&mut self, round: &mut Round<Kind>, leader: Option<u32>) -> Result<()> {
         let cluster = self.cluster;
-        let (victims, _) = round.victims(cluster.size(), leader);
-        let service = round.random.choice(cluster.size() + 1..cluster.processes().end() + 1);
+        let nodes = &cluster.nodes();
+        let (victims, _) = round.victims(nodes, leader);
+        let service = round.random.choice(cluster.services());
         let machines = || victims.iter().map(|node| Machine::of(cluster, *node));
         match round.kind {
-            Kind::Cluster(kind) => self.inject(round.faults(kind, cluster.size(), leader)).await?,
+            Kind::Cluster(kind) => self.inject(round.faults(kind, nodes, leader)).await?,
             Kind::Mixed => {
                 for (_, kind) in round.random.choose_multiple(FaultKind::NAMED, 3) {
-                    self.inject(round.faults(kind, cluster.size(), leader)).await?;
+                    self.inject(round.faults(kind, nodes, leader)).await?;
                     sleep(round.lasts / 3).await;
                 }
                 return Ok(());
@@ -175,7 +190,7 @@ impl<'a> Nemesis<'a> {
                 self.inject(victims.iter().copied().map(Fault::Kill)).await?;
                 return machines().try_for_each(|machine| machine.set_disk_full(false));
             }
-            Kind::PowerLoss => self.cut_power(&cluster.processes().collect::<Vec<_>>(), round).await?,
+            Kind::PowerLoss => self.cut_power(&cluster.processes(), round).await?,
             Kind::MinorityPowerLoss => self.cut_power(&victims, round).await?,
             Kind::Damage | Kind::Wipe => return self.tamper(victims[0], round).await,
             Kind::Replace => {
@@ -183,13 +198,20 @@ impl<'a> Nemesis<'a> {
                 let node = *self.suspect.get_or_insert(victims[0]);
                 cluster.replace(node).await?;
                 self.deeds.push(format!("replace {node}"));
-                sleep(MOMENT.mul_f64(round.random.f64())).await;
-                let (_, kind) = FaultKind::NAMED[round.random.usize(..FaultKind::NAMED.len())];
-                self.inject(round.faults(kind, cluster.size(), leader)).await?;
+                self.strike_soon(round, leader).await?;
+            }
+            Kind::Resize => {
+                self.resize(round, leader).await?;
+                self.strike_soon(round, leader).await?;
+            }
+            Kind::IsolatedRemoval => self.remove_in_isolation(victims[0]).await?,
+            Kind::RollingRestart => {
+                self.clear_suspicion().await?;
+                return cluster.roll().await;
             }
             Kind::KillService => self.inject(service.map(Fault::Kill)).await?,
             Kind::PauseAnalysis => {
-                self.pause_with_work_in_hand(cluster.size() + round.random.u32(1..=ANALYSIS_SERVICES)).await?;
+                self.pause_with_work_in_hand(cluster.services().start + round.random.u32(..ANALYSIS_SERVICES)).await?;
                 round.lasts = LONG_PAUSE;
             }
         }
@@ -204,12 +226,60 @@ impl<'a> Nemesis<'a> {
         try_join_all(faults.into_iter().map(|fault| self.cluster.inject(fault))).await.map(drop)
     }
 
+    /// One of the cluster's faults, while a change of members is under way.
+    async fn strike_soon(&mut self, round: &mut Round<Kind>, leader: Option<u32>) -> Result<()> {
+        sleep(MOMENT.mul_f64(round.random.f64())).await;
+        let (_, kind) = FaultKind::NAMED[round.random.usize(..FaultKind::NAMED.len())];
+        self.inject(round.faults(kind, &self.cluster.nodes(), leader)).await
+    }
+
+    async fn resize(&mut self, round: &mut Round<Kind>, leader: Option<u32>) -> Result<()> {
+        self.clear_suspicion().await?;
+        let (cluster, mut staying) = (self.cluster, self.cluster.nodes());
+        let is_growing = cluster.size() == self.plan.nodes;
+        for _ in 0..EXTRA_NODES {
+            if is_growing {
+                self.deeds.push(format!("add {}", cluster.add_node().await?));
+            } else {
+                let node = round.victims(&staying, leader).0[0];
+                staying.retain(|other| *other != node);
+                self.deeds.push(format!("remove {node}"));
+                ask_until_heard(async || cluster.remove_node(node).await).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove_in_isolation(&mut self, node: u32) -> Result<()> {
+        self.clear_suspicion().await?;
+        let cluster = self.cluster;
+        let others: Vec<u32> = cluster.nodes().into_iter().filter(|other| *other != node).collect();
+        self.inject([Fault::Partition(vec![vec![node]])]).await?;
+        let isolated = Client::with_patience([cluster.address(node)], Duration::ZERO)?;
+        for answer in join_all(others.iter().map(|other| isolated.remove_node(*other))).await {
+            ensure!(answer.is_err(), "node {node} removed another while it was cut off");
+        }
+        let majority = Client::new(others.iter().map(|other| cluster.address(*other)))?;
+        ask_until_heard(async || Ok(majority.drain_node(node).await.map(drop)?)).await?;
+        sleep(MOMENT).await;
+        majority.undrain_node(node).await?;
+        self.deeds.push(format!("drain and undrain {node}"));
+        Ok(())
+    }
+
+    /// A node that may stop at any time is replaced before a change that needs it.
+    async fn clear_suspicion(&mut self) -> Result<()> {
+        let Some(node) = self.suspect.take() else { return Ok(()) };
+        self.deeds.push(format!("replace {node}"));
+        self.replace(node).await
+    }
+
     /// Freezes a service while it holds a batch that the grid has not had, which it sends as soon as it wakes. A pause at
     /// a random moment would hardly ever find it so.
     async fn pause_with_work_in_hand(&mut self, service: u32) -> Result<()> {
         self.cluster.pause(service).await?;
         sleep(MOMENT).await; // records reach its socket
-        self.inject(self.cluster.nodes().map(Fault::CutClients)).await?;
+        self.inject(self.cluster.nodes().into_iter().map(Fault::CutClients)).await?;
         self.cluster.resume(service).await?;
         sleep(MOMENT).await; // it books them, and cannot commit
         self.inject([Fault::Pause(service)]).await?;
@@ -286,18 +356,38 @@ impl<'a> Nemesis<'a> {
     /// Heals, and waits until all is ready. Only the suspect may have stopped, and only if it named the remedy.
     async fn recover(&mut self) -> Result<()> {
         let cluster = self.cluster;
-        let Err(error) = async { cluster.heal().await.and(cluster.wait_ready().await) }.await else { return Ok(()) };
+        let Err(error) = self.heal().await else { return Ok(()) };
         let Some((node, Err(last_words))) = self.suspect.map(|node| (node, cluster.ensure_running(node))) else {
             bail!(error)
         };
         ensure!(last_words.to_string().contains(REMEDY), "a damaged node did not name the remedy: {last_words}");
         self.deeds.push(format!("{node} stopped and was replaced"));
         self.suspect = None;
-        cluster.replace(node).await?;
-        cluster.heal().await?;
-        cluster.wait_ready().await?;
+        self.replace(node).await
+    }
+
+    async fn heal(&self) -> Result<()> {
+        self.cluster.heal().await?;
+        self.cluster.wait_ready().await?;
+        self.cluster.wait_for_moves().await
+    }
+
+    async fn replace(&self, node: u32) -> Result<()> {
+        self.cluster.replace(node).await?;
+        self.heal().await?;
         // Until the new node holds everything, a further fault could cost a majority.
         let _quiet = timeout(PATIENCE, self.load.gate.write()).await.context("writes are stuck after a replacement")?;
-        replicas::converge(cluster).await
+        replicas::converge(self.cluster).await
+    }
+}
+
+/// A change is refused while a node that it needs has not been heard, as happens for a moment after any fault.
+async fn ask_until_heard(change: impl AsyncFn() -> Result<()>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match change().await {
+            Err(error) if error.to_string().contains("no quorum") && Instant::now() < deadline => sleep(POLL).await,
+            answer => return answer,
+        }
     }
 }

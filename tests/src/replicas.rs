@@ -26,10 +26,10 @@ pub async fn converge(cluster: &Cluster) -> Result<()> {
                 behind.push(format!("{group} has (node, applied) {applied:?}"));
             }
         }
-        if behind.is_empty() && statuses.len() == cluster.nodes().count() {
+        if behind.is_empty() && statuses.len() == cluster.nodes().len() {
             return Ok(());
         }
-        cluster.nodes().try_for_each(|node| cluster.ensure_running(node))?;
+        cluster.nodes().into_iter().try_for_each(|node| cluster.ensure_running(node))?;
         ensure!(Instant::now() < deadline, "replicas have not caught up after {PATIENCE:?}: {}", behind.join("; "));
         tokio::time::sleep(POLL).await;
     }

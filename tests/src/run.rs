@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::check::{Finding, check};
 use crate::history::{Anomaly, History};
-use crate::nemesis::Nemesis;
+use crate::nemesis::{EXTRA_NODES, Kind, Nemesis};
 use crate::workloads::{Load, SERVICES};
 use crate::{Plan, edn, machine, replicas, report};
 
@@ -50,14 +50,15 @@ impl Run<'_> {
     pub async fn execute(&self) -> Result<Verdict> {
         let (plan, folder) = (self.plan, &path::absolute(self.folder)?);
         let cluster = self.start_cluster(folder).await?;
-        let services: Vec<String> =
-            cluster.processes().skip(plan.nodes as usize).map(|number| cluster.address(number).into()).collect();
+        let services: Vec<String> = cluster.services().map(|number| cluster.address(number).into()).collect();
         let first_terms = replicas::terms(&cluster).await;
-        let load = Arc::new(Load::new((cluster.addresses(), &services), plan.seed, plan.clients, plan.tick())?);
+        let most_nodes = plan.nodes + if plan.fault_kinds()?.contains(&Kind::Resize) { EXTRA_NODES } else { 0 };
+        let nodes: Vec<String> = cluster.node_addresses().take(most_nodes as usize).cloned().collect();
+        let load = Arc::new(Load::new((&nodes, &services), plan.seed, plan.clients, plan.tick())?);
         let mut workloads: JoinSet<_> = plan.workloads.iter().map(|workload| workload.run(load.clone())).collect();
 
-        let mut nemesis = Nemesis::new(&cluster, &load, plan.checkpoint_bytes);
-        let mut recovery = nemesis.run(plan).await;
+        let mut nemesis = Nemesis::new(&cluster, &load, plan);
+        let mut recovery = nemesis.run().await;
         let elections = replicas::terms(&cluster).await.saturating_sub(first_terms);
         load.stop.cancel();
         load.healed.cancel();
@@ -74,7 +75,7 @@ impl Run<'_> {
         if plan.faults == Some(Vec::new()) && elections > 0 {
             load.report(Anomaly::new("election without a fault", format!("there were {elections}"), []));
         }
-        let data: Vec<PathBuf> = cluster.processes().map(|number| cluster.data_folder(number)).collect();
+        let data: Vec<PathBuf> = cluster.processes().into_iter().map(|number| cluster.data_folder(number)).collect();
         drop(cluster);
 
         let history = std::mem::take(&mut *load.history.lock());
@@ -99,7 +100,7 @@ impl Run<'_> {
             let earlier = Cluster::attach(&cluster_folder).ok().filter(|_| folder.join(REPORT).exists());
             let earlier = earlier.with_context(|| format!("{} holds something other than a run", folder.display()))?;
             ensure!(
-                !earlier.processes().any(|number| earlier.is_running(number)),
+                !earlier.processes().into_iter().any(|number| earlier.is_running(number)),
                 "a run is using {}",
                 folder.display()
             );

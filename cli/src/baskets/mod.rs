@@ -1,19 +1,22 @@
 //! `tallygrid baskets`: showing and changing where raw readings are stored.
 
 pub mod show;
+mod tenants;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use indicatif::ProgressBar;
-use tallygrid_client::Client;
+use tallygrid_client::{Client, Error};
 use tallygrid_proto::v1::change_sharding_request::Change;
 use tallygrid_proto::v1::sharding_service_client::ShardingServiceClient;
 use tallygrid_proto::v1::{
-    BasketPin, ChangeShardingRequest, DescribeShardingRequest, DescribeShardingResponse, DrainServer, MigrateBasket,
-    RebuildServer, ResizePeriod, SetBasketPeriod, SetBasketPin, SetShardingDefaults,
+    BasketPin, ChangeShardingRequest, ChangeShardingResponse, DescribeShardingRequest, DescribeShardingResponse,
+    DrainServer, MigrateBasket, RebuildServer, ResizePeriod, SetBasketPeriod, SetBasketPin, SetShardingDefaults,
 };
+
+pub use tenants::Tenants;
 
 use crate::Global;
 use crate::output::printable;
@@ -132,7 +135,7 @@ pub struct How {
 pub async fn run(command: Command, global: &Global) -> Result<()> {
     use Command::*;
     let client = global.client()?;
-    let (change, how) = match command {
+    let (wanted, how) = match command {
         List => return show::copies(&describe(&client).await?, global),
         Servers => return show::servers(&describe(&client).await?, global),
         Config => return show::config(&describe(&client).await?.config.unwrap_or_default(), global),
@@ -153,9 +156,8 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
         Widen(Resize { month, copies, how }) => (Change::Widen(ResizePeriod { month, copies }), how),
         Thin(Resize { month, copies, how }) => (Change::Thin(ResizePeriod { month, copies }), how),
     };
-    let request = &ChangeShardingRequest { plan_only: how.plan, if_version: how.if_version, change: Some(change) };
-    let call = |channel| async { ShardingServiceClient::new(channel).change_sharding(request.clone()).await };
-    let outcome = client.call(call).await?;
+    let request = ChangeShardingRequest { plan_only: how.plan, if_version: how.if_version, change: Some(wanted) };
+    let outcome = change(&client, request).await?;
     let mut rows = global.rows(&["step"]);
     outcome.steps.iter().try_for_each(|step| rows.write([step.as_str().into()]))?;
     rows.finish()?;
@@ -167,10 +169,14 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
     if how.wait { wait(&client).await } else { Ok(()) }
 }
 
-async fn describe(client: &Client) -> Result<DescribeShardingResponse> {
+async fn change(client: &Client, request: ChangeShardingRequest) -> Result<ChangeShardingResponse, Error> {
+    client.call(|channel| async { ShardingServiceClient::new(channel).change_sharding(request.clone()).await }).await
+}
+
+async fn describe(client: &Client) -> Result<DescribeShardingResponse, Error> {
     let call =
         |channel| async { ShardingServiceClient::new(channel).describe_sharding(DescribeShardingRequest {}).await };
-    Ok(client.call(call).await?)
+    client.call(call).await
 }
 
 async fn wait(client: &Client) -> Result<()> {

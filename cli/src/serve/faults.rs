@@ -10,7 +10,7 @@ use axum::middleware::{self, Next};
 use axum::response::Response;
 use tallygrid_node::{LinkFault, LinkFaults};
 use tallygrid_proto::v1::fault_service_server::{FaultService, FaultServiceServer};
-use tallygrid_proto::v1::{SetFaultsRequest, SetFaultsResponse};
+use tallygrid_proto::v1::{FaultyLink, SetFaultsRequest, SetFaultsResponse};
 use tonic::Status;
 use tonic::service::Routes;
 
@@ -18,7 +18,6 @@ use super::gate::Gate;
 
 pub struct Faults {
     links: LinkFaults,
-    nodes: u32,
     cut_clients: AtomicBool,
     /// The bits of an `f64`.
     drop_replies: AtomicU64,
@@ -26,8 +25,8 @@ pub struct Faults {
 
 impl Faults {
     /// Adds the service that sets faults, and puts them in the way of every client's call.
-    pub fn install(routes: Routes, links: LinkFaults, nodes: u32) -> Routes {
-        let faults = Arc::new(Self { links, nodes, cut_clients: false.into(), drop_replies: 0.into() });
+    pub fn install(routes: Routes, links: LinkFaults) -> Routes {
+        let faults = Arc::new(Self { links, cut_clients: false.into(), drop_replies: 0.into() });
         let router = routes.add_service(FaultServiceServer::from_arc(faults.clone())).into_axum_router();
         router.layer(middleware::from_fn_with_state(faults, intercept)).into()
     }
@@ -55,11 +54,9 @@ impl FaultService for Faults {
         request: tonic::Request<SetFaultsRequest>,
     ) -> Result<tonic::Response<SetFaultsResponse>, Status> {
         let request = request.into_inner();
-        for peer in 1..=self.nodes {
-            let link = request.links.iter().find(|link| link.peer == peer).copied().unwrap_or_default();
-            self.links
-                .set(peer, LinkFault { blocked: link.blocked, delay: Duration::from_millis(link.delay_ms.into()) });
-        }
+        let fault =
+            |link: &FaultyLink| LinkFault { blocked: link.blocked, delay: Duration::from_millis(link.delay_ms.into()) };
+        self.links.set(request.links.iter().map(|link| (link.peer, fault(link))).collect());
         self.cut_clients.store(request.cut_clients, Relaxed);
         self.drop_replies.store(request.drop_replies.to_bits(), Relaxed);
         tracing::info!(?request, "faults changed");

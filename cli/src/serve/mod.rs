@@ -8,6 +8,7 @@ mod gate;
 mod guard;
 mod handshakes;
 mod keyring;
+mod member;
 mod port;
 mod roles;
 mod standard;
@@ -16,7 +17,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
 use prometheus_client::registry::Registry;
 use tallygrid_client::Client;
@@ -32,6 +33,7 @@ use crate::Global;
 use crate::connect::DEFAULT_ADDRESS;
 pub use config::Config;
 use faults::Faults;
+use member::Member;
 use port::Port;
 pub use port::bind;
 use roles::{PipelineArgs, Role, Roles};
@@ -64,9 +66,6 @@ pub enum Command {
         roles: Vec<Role>,
         #[command(flatten)]
         server: Server,
-        /// The address at which others reach this process [default: the one that it listens on]
-        #[arg(long, value_name = "HOST:PORT")]
-        advertise: Option<String>,
         #[command(flatten)]
         pipeline: PipelineArgs,
     },
@@ -80,6 +79,9 @@ pub struct Server {
     /// Where to serve gRPC and HTTP [default: this node's address in --members, or 127.0.0.1:7400]
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
+    /// The address at which others reach this process [default: the one in --members, or that it listens on]
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
     /// A TOML file of settings
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -91,55 +93,27 @@ pub struct Server {
     stop_with_stdin: bool,
 }
 
-#[derive(Args)]
-pub struct Member {
-    /// The addresses of all nodes, separated by commas, in the same order on each [default: only this one]
-    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', requires = "number")]
-    members: Vec<String>,
-    /// This node's place in --members, from 1
-    #[arg(long, value_name = "K", requires = "members")]
-    number: Option<u32>,
-    /// On an empty folder, take the place of a node whose data is lost
-    #[arg(long, requires = "members")]
-    replace: bool,
-    /// Offer the service through which the local cluster breaks the network
-    #[arg(long, hide = true)]
-    allow_faults: bool,
-}
-
 pub async fn run(command: Command, global: &Global) -> Result<()> {
     match command {
         Command::Up { server, member, pipeline } => {
             let mut process = Process::bind(server, member.address()?, global).await?;
-            let grid = process.add_node(member)?;
+            let grid = process.add_node(member).await?;
             let grid = process.port.client(&grid)?;
             process.add_pipeline(Role::value_variants(), &pipeline, grid.clone()).await?;
             process.run(grid).await
         }
         Command::Node { server, member } => {
             let mut process = Process::bind(server, member.address()?, global).await?;
-            let grid = process.add_node(member)?;
+            let grid = process.add_node(member).await?;
             let grid = process.port.client(&grid)?;
             process.run(grid).await
         }
-        Command::Service { roles, server, advertise, pipeline } => {
-            let mut process = Process::bind(server, advertise, global).await?;
+        Command::Service { roles, server, pipeline } => {
+            let mut process = Process::bind(server, None, global).await?;
             let grid = process.port.client(&global.addr)?;
             process.add_pipeline(&roles, &pipeline, grid.clone()).await?;
             process.run(grid).await
         }
-    }
-}
-
-impl Member {
-    fn address(&self) -> Result<Option<String>> {
-        let Some(number) = self.number else { return Ok(None) };
-        let count = self.members.len();
-        ensure!(
-            (1..=count).contains(&(number as usize)),
-            "--number is {number}, but --members lists nodes 1 to {count}"
-        );
-        Ok(Some(self.members[number as usize - 1].clone()))
     }
 }
 
@@ -158,8 +132,6 @@ struct Process {
 
 struct GridNode {
     node: Node,
-    number: u32,
-    nodes: u32,
     faults: Option<LinkFaults>,
 }
 
@@ -167,6 +139,7 @@ impl Process {
     async fn bind(server: Server, address: Option<String>, global: &Global) -> Result<Self> {
         let stop = stop_requests(server.stop_with_stdin)?;
         let config = Config::load(server.config.as_deref())?;
+        let address = server.advertise.or(address);
         let listen = server.listen.as_deref().or(address.as_deref()).unwrap_or(DEFAULT_ADDRESS).to_owned();
         let port = Port::open(&listen, address, server.insecure, global).await?;
         let address = port.address.clone();
@@ -176,34 +149,35 @@ impl Process {
     }
 
     /// Returns the addresses of the grid, with this node's first.
-    fn add_node(&mut self, member: Member) -> Result<Vec<String>> {
-        let number = member.number.unwrap_or(1);
-        let mut members = if member.members.is_empty() { vec![self.address.clone()] } else { member.members };
-        let defaults = NodeConfig::new(self.data.join("grid"), number, members.clone());
+    async fn add_node(&mut self, member: Member) -> Result<Vec<String>> {
+        let allows_faults = member.allow_faults;
+        let defaults = member.configure(NodeConfig::new(self.data.join("grid"), self.address.clone()));
         let config = NodeConfig {
-            replace: member.replace,
+            is_address_guessed: self.port.is_address_guessed,
             connector: self.port.connector.in_keyspace(DEFAULT_KEYSPACE),
             shards: self.config.shards.unwrap_or(defaults.shards),
             partitions: self.config.partitions.unwrap_or(defaults.partitions),
             checkpoint_bytes: self.config.checkpoint_bytes.unwrap_or(defaults.checkpoint_bytes),
             ..defaults
         };
-        if member.allow_faults {
+        if allows_faults {
             self.port.check_faults_allowed()?;
         }
-        let faults = member.allow_faults.then(|| config.links.clone());
-        let node = Node::open(config)?;
+        let faults = allows_faults.then(|| config.links.clone());
+        let node =
+            self.stop.run_until_cancelled(Node::open(config)).await.context("stopped before it had joined")??;
         node.add_services(&mut self.routes);
-        self.node = Some(GridNode { node, number, nodes: members.len() as u32, faults });
-        members.rotate_left(number as usize - 1);
-        Ok(members)
+        let addresses = [vec![self.address.clone()], node.other_addresses()].concat();
+        self.node = Some(GridNode { node, faults });
+        Ok(addresses)
     }
 
     async fn add_pipeline(&mut self, roles: &[Role], args: &PipelineArgs, grid: Client) -> Result<()> {
         let runtime = self.runtime.insert(Runtime::new(&self.address, grid, self.stop.clone()));
         runtime.add_services(&mut self.routes);
-        let name = self.node.as_ref().map_or_else(|| self.address.clone(), |node| format!("node-{}", node.number));
-        let is_alone = self.node.as_ref().is_some_and(|node| node.nodes == 1);
+        let name =
+            self.node.as_ref().map_or_else(|| self.address.clone(), |grid| format!("node-{}", grid.node.number()));
+        let is_alone = self.node.as_ref().is_some_and(|grid| grid.node.other_addresses().is_empty());
         Roles { roles, args, config: &self.config, data: &self.data, name, is_alone }
             .start(runtime, &mut self.routes)
             .await
@@ -217,8 +191,8 @@ impl Process {
         let metrics = metrics_routes(self.runtime.clone(), registry);
         let console = crate::console::routes(&self.address, grid);
         let mut routes = Routes::from(self.routes.routes().into_axum_router().merge(metrics).merge(console));
-        if let Some(GridNode { faults: Some(links), nodes, .. }) = &self.node {
-            routes = Faults::install(routes, links.clone(), *nodes);
+        if let Some(GridNode { faults: Some(links), .. }) = &self.node {
+            routes = Faults::install(routes, links.clone());
         }
         tracing::info!(address = %self.port.bound, data = %self.data.display(), "listening");
         let server = self.port.serve(routes, self.runtime.is_some());
@@ -235,7 +209,10 @@ impl Process {
         };
         let grid = async {
             match self.node {
-                Some(GridNode { node, .. }) => node.run(pipeline_stopped.clone()).await,
+                // It also ends when it has been removed from its cluster.
+                Some(GridNode { node, .. }) => {
+                    node.run(pipeline_stopped.clone()).await.inspect(|()| self.stop.cancel())
+                }
                 None => Ok(()),
             }
         };

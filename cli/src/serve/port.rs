@@ -30,6 +30,8 @@ pub struct Port {
     pub bound: SocketAddr,
     /// Where others reach it.
     pub address: String,
+    /// It listens on every address, and was not told which to give out.
+    pub is_address_guessed: bool,
     /// Where this process reaches it.
     pub own_address: String,
     /// For this process's calls to other servers.
@@ -57,6 +59,7 @@ impl Port {
         let reachable =
             if bound.ip().is_unspecified() { SocketAddr::from((Ipv4Addr::LOCALHOST, bound.port())) } else { bound };
         let mut own_address = reachable.to_string();
+        let is_address_guessed = advertised.is_none() && reachable != bound;
         let address = advertised.unwrap_or_else(|| own_address.clone());
         let mut connector = Connector::default();
         if let Some(Tls { identity, .. }) = &tls {
@@ -67,7 +70,7 @@ impl Port {
             connector = identity.connector.clone();
         }
         let connector = connector.in_keyspace(global.keyspace());
-        Ok(Self { listener, bound, address, own_address, connector, tls, insecure })
+        Ok(Self { listener, bound, address, is_address_guessed, own_address, connector, tls, insecure })
     }
 
     /// A client of these servers, with this process's certificate and keyspace.

@@ -62,7 +62,7 @@ impl Trial {
     /// Waits for every node's store, checks that it has each tweet of the feed, and returns how long storing took.
     async fn finish(&self) -> Result<Duration> {
         let stores =
-            self.cluster.addresses().iter().map(|address| tallygrid_client::Client::new([address]).map(Remote));
+            self.cluster.addresses().into_iter().map(|address| tallygrid_client::Client::new([address]).map(Remote));
         let stores = stores.collect::<Result<Vec<_>, _>>()?;
         let last_id = (made_up::FIRST_ID + self.tweets - 1) as i64;
         for store in &stores {

@@ -24,14 +24,19 @@ impl GridService for Api {
     type ScanStream = BoxStream<'static, Result<ScanResponse, Status>>;
     type WatchStream = BoxStream<'static, Result<WatchResponse, Status>>;
 
-    async fn open_session(&self, _: Request<OpenSessionRequest>) -> Result<Response<OpenSessionResponse>, Status> {
-        Ok(Response::new(OpenSessionResponse { session: self.grid.get().await?.open_session().await? }))
+    async fn open_session(
+        &self,
+        request: Request<OpenSessionRequest>,
+    ) -> Result<Response<OpenSessionResponse>, Status> {
+        Ok(Response::new(OpenSessionResponse {
+            session: self.host.grid(request.metadata()).await?.open_session().await?,
+        }))
     }
 
     async fn commit(&self, request: Request<CommitRequest>) -> Result<Response<CommitResponse>, Status> {
-        let request = request.into_inner();
+        let (grid, request) = (self.host.grid(request.metadata()).await?, request.into_inner());
         let span = tracing::debug_span!("commit", session = request.session, sequence = request.sequence);
-        let decided = self.grid.get().await?.submit(vec![request.encode_to_vec().into()]).await;
+        let decided = grid.submit(vec![request.encode_to_vec().into()]).await;
         let result = decided.instrument(span.clone()).await.pop();
         tracing::debug!(parent: &span, ?result, "decided");
         let version = result.ok_or_else(|| Status::internal("the sequencer gave no verdict"))??;
@@ -42,7 +47,8 @@ impl GridService for Api {
         &self,
         request: Request<Streaming<EncodedBatches>>,
     ) -> Result<Response<Self::CommitStreamStream>, Status> {
-        let (grid, mut messages) = (self.grid.get().await?, request.into_inner());
+        let (metadata, _, mut messages) = request.into_parts();
+        let grid = self.host.grid(&metadata).await?;
         let (submitter, (submitted, in_order)) = (grid.clone(), mpsc::channel(MESSAGES_AT_ONCE));
         // A task of its own, so that a caller who stops reading answers cannot sit on the room that others wait for.
         let submitting = AbortOnDropHandle::new(tokio::spawn(async move {
@@ -58,23 +64,23 @@ impl GridService for Api {
             let (grid, _submitting) = (grid.clone(), &submitting);
             decided.map(move |results| {
                 let outcomes = results.into_iter().map(Outcome::from).collect();
-                Ok(CommitStreamResponse { outcomes, leader: grid.leader_address().into() })
+                Ok(CommitStreamResponse { outcomes, leader: grid.leader_address() })
             })
         });
-        Ok(Response::new(self.grid.until_stopped(responses)))
+        Ok(Response::new(self.host.until_stopped(responses)))
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {
-        self.grid.get().await?.read(request.into_inner()).await.map(Response::new)
+        self.host.grid(request.metadata()).await?.read(request.into_inner()).await.map(Response::new)
     }
 
     async fn scan(&self, request: Request<ScanRequest>) -> Result<Response<Self::ScanStream>, Status> {
-        let pages = self.grid.get().await?.scan(request.into_inner()).await?;
-        Ok(Response::new(self.grid.until_stopped(pages.boxed())))
+        let pages = self.host.grid(request.metadata()).await?.scan(request.into_inner()).await?;
+        Ok(Response::new(self.host.until_stopped(pages.boxed())))
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let responses = self.grid.get().await?.watch(request.into_inner()).await?;
-        Ok(Response::new(self.grid.until_stopped(responses.boxed())))
+        let responses = self.host.grid(request.metadata()).await?.watch(request.into_inner()).await?;
+        Ok(Response::new(self.host.until_stopped(responses.boxed())))
     }
 }

@@ -4,9 +4,9 @@ mod cluster;
 mod grid;
 mod stream;
 
-use crate::grid::GridHandle;
+use crate::host::HostHandle;
 
 #[derive(Clone)]
 pub struct Api {
-    pub grid: GridHandle,
+    pub host: HostHandle,
 }

@@ -9,6 +9,7 @@ use tallygrid_proto::v1::{
     HoldResponse, ImportRequest, ImportResponse, ListRequest, ListResponse, OpenProducerRequest, OpenProducerResponse,
     ReleaseRequest, ReleaseResponse,
 };
+use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
@@ -28,12 +29,17 @@ const HIGHEST_IMPORT_OFFSET: u64 = 1 << 55;
 
 impl Api {
     /// Checks a request's partition and names.
-    async fn partition(&self, partition: u32, names: &[&str]) -> Result<(Arc<Grid>, GroupId), Status> {
-        let grid = self.grid.get().await?;
-        if partition >= grid.layout.partitions {
+    async fn partition(
+        &self,
+        metadata: &MetadataMap,
+        partition: u32,
+        names: &[&str],
+    ) -> Result<(Arc<Grid>, GroupId), Status> {
+        let grid = self.host.grid(metadata).await?;
+        if partition >= grid.keyspace.partitions {
             return Err(Status::invalid_argument(format!(
                 "there is no partition {partition}: streams have {}",
-                grid.layout.partitions
+                grid.keyspace.partitions
             )));
         }
         if !names.iter().all(|name| (1..=NAME_BYTES).contains(&name.len())) {
@@ -68,13 +74,17 @@ impl StreamService for Api {
         request: Request<OpenProducerRequest>,
     ) -> Result<Response<OpenProducerResponse>, Status> {
         let producer = crate::sessions::fresh_id();
-        propose(self.partition(request.get_ref().partition, &[]).await?, Command::OpenProducer(producer)).await?;
+        propose(
+            self.partition(request.metadata(), request.get_ref().partition, &[]).await?,
+            Command::OpenProducer(producer),
+        )
+        .await?;
         Ok(Response::new(OpenProducerResponse { producer }))
     }
 
     async fn append(&self, request: Request<AppendRequest>) -> Result<Response<AppendResponse>, Status> {
-        let request = request.into_inner();
-        let target = self.partition(request.partition, &[&request.stream]).await?;
+        let (metadata, _, request) = request.into_parts();
+        let target = self.partition(&metadata, request.partition, &[&request.stream]).await?;
         check_size(&request, request.records.len())?;
         let span =
             tracing::debug_span!("append", group = %target.1, producer = request.producer, sequence = request.sequence);
@@ -84,43 +94,43 @@ impl StreamService for Api {
     }
 
     async fn fetch(&self, request: Request<FetchRequest>) -> Result<Response<FetchResponse>, Status> {
-        let mut request = request.into_inner();
-        let (grid, group) = self.partition(request.partition, &[&request.stream]).await?;
+        let (metadata, _, mut request) = request.into_parts();
+        let (grid, group) = self.partition(&metadata, request.partition, &[&request.stream]).await?;
         request.max_bytes =
             if request.max_bytes == 0 { DEFAULT_FETCH_BYTES } else { request.max_bytes.min(BATCH_BYTES as u32) };
         request.wait_ms = request.wait_ms.min(LONGEST_FETCH_WAIT_MS);
         let span = tracing::debug_span!("fetch", %group, offset = request.offset);
         let fetch = grid.ask_any_replica(group, Body::Fetch(request)).instrument(span);
-        decode_reply(self.grid.unless_stopped(fetch).await?).map(Response::new)
+        decode_reply(self.host.unless_stopped(fetch).await?).map(Response::new)
     }
 
     async fn hold(&self, request: Request<HoldRequest>) -> Result<Response<HoldResponse>, Status> {
-        let request = request.into_inner();
-        let target = self.partition(request.partition, &[&request.stream, &request.consumer]).await?;
+        let (metadata, _, request) = request.into_parts();
+        let target = self.partition(&metadata, request.partition, &[&request.stream, &request.consumer]).await?;
         Ok(Response::new(HoldResponse { offset: propose(target, Command::Hold(request)).await? }))
     }
 
     async fn release(&self, request: Request<ReleaseRequest>) -> Result<Response<ReleaseResponse>, Status> {
-        let request = request.into_inner();
-        let target = self.partition(request.partition, &[&request.stream, &request.consumer]).await?;
+        let (metadata, _, request) = request.into_parts();
+        let target = self.partition(&metadata, request.partition, &[&request.stream, &request.consumer]).await?;
         propose(target, Command::Release(request)).await.map(|_| Response::new(ReleaseResponse {}))
     }
 
     async fn describe(&self, request: Request<DescribeRequest>) -> Result<Response<DescribeResponse>, Status> {
-        let request = request.into_inner();
-        let (grid, group) = self.partition(request.partition, &[&request.stream]).await?;
+        let (metadata, _, request) = request.into_parts();
+        let (grid, group) = self.partition(&metadata, request.partition, &[&request.stream]).await?;
         decode_reply(grid.ask_leader(group, Body::Describe(request)).await?).map(Response::new)
     }
 
     async fn list(&self, request: Request<ListRequest>) -> Result<Response<ListResponse>, Status> {
-        let request = request.into_inner();
-        let (grid, group) = self.partition(request.partition, &[]).await?;
+        let (metadata, _, request) = request.into_parts();
+        let (grid, group) = self.partition(&metadata, request.partition, &[]).await?;
         decode_reply(grid.ask_leader(group, Body::ListStreams(request)).await?).map(Response::new)
     }
 
     async fn import(&self, request: Request<ImportRequest>) -> Result<Response<ImportResponse>, Status> {
-        let request = request.into_inner();
-        let target = self.partition(request.partition, &[&request.stream]).await?;
+        let (metadata, _, request) = request.into_parts();
+        let target = self.partition(&metadata, request.partition, &[&request.stream]).await?;
         check_size(&request, request.records.len())?;
         if request.offset > HIGHEST_IMPORT_OFFSET {
             return Err(Status::invalid_argument(format!("an offset is at most {HIGHEST_IMPORT_OFFSET}")));

@@ -1,21 +1,18 @@
-//! What a replica does with each kind of call, whether it comes from this node or another.
+//! What a replica does with each call that reads its state, whether it comes from this node or another.
 
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use prost::Message;
 use tallygrid_proto::planted::planted;
-use tallygrid_proto::transport::transfer_time;
 use tallygrid_proto::v1::{DescribeRequest, DescribeResponse, FetchRequest, FetchResponse};
 use tokio::time::timeout;
 use tonic::Status;
 
 use super::Grid;
-use super::route::PATIENCE;
 use crate::disk::blocking;
-use crate::layout::{GroupId, number_of};
+use crate::host::limited;
+use crate::layout::GroupId;
 use crate::partition::{Found, read_checkpointed};
 use crate::peer::{Failure, decode_reply};
 use crate::raft::Group;
@@ -26,45 +23,30 @@ use crate::wire::{ReadPoint, call::Body};
 const CATCH_UP_WAIT: Duration = Duration::from_millis(250);
 
 impl Grid {
-    /// `to` is the id of the replica meant, or 0 for whichever is here.
-    pub fn answer(&self, group: GroupId, to: u64, body: Body) -> BoxFuture<'_, Result<Bytes, Failure>> {
-        let replica = match self.replica_called(group, to) {
-            Ok(replica) => replica,
-            Err(status) => return std::future::ready(Err(status.into())).boxed(),
-        };
-        match (body, group) {
-            (Body::Append(request), _) => replica.append(request).boxed(),
-            (Body::Vote(request), _) => replica.vote(request).boxed(),
-            (Body::Transfer(request), _) => encoded(replica.take_over(request)),
-            (Body::Propose(command), _) => {
-                limited_to(PATIENCE + transfer_time(command.len()), replica.propose(command)).boxed()
+    pub async fn answer(&self, replica: &Group, body: Body) -> Result<Bytes, Failure> {
+        match (body, replica.path.id) {
+            (Body::ReadPoint(shards), GroupId::Sequencer) => {
+                encoded(limited(0, self.read_point_here(replica, shards)).await)
             }
-            (Body::Confirm(_), _) => encoded(limited(replica.confirm())),
-            (Body::Adopt(id), _) => {
-                let as_voter = self.placement(group).is_ok_and(|placement| placement.voters.contains(&number_of(id)));
-                encoded(limited(replica.adopt(id, as_voter)))
-            }
-            (Body::ReadPoint(shards), GroupId::Sequencer) => encoded(limited(self.read_point_here(replica, shards))),
+            (Body::Watch(step), GroupId::Sequencer) => encoded(self.watch_here(step).await),
             (Body::Read(read), GroupId::Shard(shard)) => {
                 let keys = read.keys.unwrap_or_default();
-                encoded(self.when_written(shard, read.last_write, move |shard| shard.read(read.version, &keys)))
+                encoded(self.when_written(shard, read.last_write, |shard| shard.read(read.version, &keys)).await)
             }
             (Body::Scan(scan), GroupId::Shard(shard)) => {
                 let range = scan.range.unwrap_or_default();
-                encoded(self.when_written(shard, scan.last_write, move |shard| shard.scan(scan.version, &range)))
+                encoded(self.when_written(shard, scan.last_write, |shard| shard.scan(scan.version, &range)).await)
             }
-            (Body::Fetch(request), GroupId::Partition(_)) => encoded(self.fetch_here(replica, request)),
-            (Body::Describe(request), GroupId::Partition(partition)) => encoded(limited(async move {
-                replica.confirm().await?;
-                Ok(self.partitions[partition as usize].lock().describe(&request.stream))
-            })),
-            (Body::ListStreams(_), GroupId::Partition(partition)) => encoded(limited(async move {
-                replica.confirm().await?;
-                Ok(self.partitions[partition as usize].lock().list())
-            })),
-            _ => {
-                std::future::ready(Err(Status::invalid_argument(format!("{group} takes no such call")).into())).boxed()
+            (Body::Fetch(request), GroupId::Partition(_)) => encoded(self.fetch_here(replica, request).await),
+            (Body::Describe(request), GroupId::Partition(partition)) => {
+                limited(0, replica.confirm()).await?;
+                encoded(Ok(self.partitions[partition as usize].lock().describe(&request.stream)))
             }
+            (Body::ListStreams(_), GroupId::Partition(partition)) => {
+                limited(0, replica.confirm()).await?;
+                encoded(Ok(self.partitions[partition as usize].lock().list()))
+            }
+            (_, group) => Err(Status::invalid_argument(format!("{group} takes no such call")).into()),
         }
     }
 
@@ -99,7 +81,7 @@ impl Grid {
             Err(_) => {
                 let describe = Body::Describe(DescribeRequest { stream: stream.clone(), partition });
                 let end_offset =
-                    decode_reply::<DescribeResponse>(self.ask_leader(replica.id, describe).await?)?.end_offset;
+                    decode_reply::<DescribeResponse>(self.ask_leader(replica.path.id, describe).await?)?.end_offset;
                 if offset >= end_offset {
                     return Ok(FetchResponse { records: Vec::new(), end_offset });
                 }
@@ -111,7 +93,7 @@ impl Grid {
             Found::InCheckpoint { count } => {
                 let checkpoint = replica.checkpoint.clone();
                 let read = blocking(move || read_checkpointed(&checkpoint, &stream, offset, count)).await;
-                read.map_err(|error| self.fail(error))?
+                read.map_err(|error| self.host.fail(error))?
             }
         };
         if records.is_empty() {
@@ -125,17 +107,6 @@ fn behind() -> Status {
     Status::unavailable("this replica is behind")
 }
 
-/// A leader without a quorum leaves its calls waiting for ever, while their callers have long given up.
-async fn limited<T>(call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    limited_to(PATIENCE, call).await
-}
-
-async fn limited_to<T>(limit: Duration, call: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    timeout(limit, call).await.unwrap_or(Err(Failure::NotLeader(None)))
-}
-
-fn encoded<'a, T: Message>(
-    call: impl Future<Output = Result<T, Failure>> + Send + 'a,
-) -> BoxFuture<'a, Result<Bytes, Failure>> {
-    call.map(|reply| Ok(reply?.encode_to_vec().into())).boxed()
+fn encoded(reply: Result<impl Message, Failure>) -> Result<Bytes, Failure> {
+    Ok(reply?.encode_to_vec().into())
 }

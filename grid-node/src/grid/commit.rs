@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use tonic::Status;
 
 use super::Grid;
-use super::handle::stopping;
+use crate::host::stopping;
 use crate::layout::GroupId;
 use crate::peer::decode_reply;
 use crate::sequencer::batch::pack;
@@ -140,8 +140,8 @@ impl Grid {
         let started = Instant::now();
         let verdicts = self.propose_to_sequencer(commit_command(packed)).await.and_then(decode_reply::<Verdicts>);
         if let Ok(decided) = &verdicts {
-            self.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
-            self.metrics.batches.inc_by(decided.verdicts.len() as u64);
+            self.host.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
+            self.host.metrics.batches.inc_by(decided.verdicts.len() as u64);
         }
         let mut verdicts = verdicts.map(|decided| decided.verdicts.into_iter().map(Verdict::from_code));
         for Submission { batches, reply, .. } in entry.submissions {

@@ -19,6 +19,7 @@ use tonic::Status;
 use super::Grid;
 use crate::bounded::up_to;
 use crate::layout::{GroupId, shards_in};
+use crate::raft::Group;
 use crate::sequencer::runs::{self, Order};
 use crate::sequencer::weight;
 use crate::verdict::only_result;
@@ -66,14 +67,9 @@ struct Progress {
 }
 
 impl Grid {
-    pub(super) async fn deliver(self: Arc<Self>) -> anyhow::Result<()> {
-        let sequencer = &self.groups[&GroupId::Sequencer];
+    pub async fn deliver(self: Arc<Self>, sequencer: Arc<Group>) -> anyhow::Result<()> {
         loop {
-            sequencer.led_by(|leader| leader == self.number).await;
-            tokio::select! {
-                result = self.deliver_as_leader() => result?,
-                () = sequencer.led_by(|leader| leader != self.number) => {}
-            }
+            sequencer.when_leading(self.deliver_as_leader()).await.transpose()?;
         }
     }
 

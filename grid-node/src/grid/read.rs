@@ -10,8 +10,7 @@ use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use super::Grid;
-use super::handle::stopping;
-use super::route::PATIENCE;
+use crate::host::{PATIENCE, stopping};
 use crate::layout::{GroupId, key_hash, shard_of, shards_in};
 use crate::peer::decode_reply;
 use crate::shard::check_read_bytes;

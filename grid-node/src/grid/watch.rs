@@ -1,4 +1,4 @@
-//! Watches, served from this node's replica of the sequencer. A watcher holds nothing but its version, so a slow one
+//! Watches, served response by response from any replica of the sequencer. A watcher holds nothing but its version, so a slow one
 //! costs no memory: it is told when it has fallen out of the commit log.
 
 use std::sync::Arc;
@@ -13,20 +13,25 @@ use tonic::Status;
 
 use super::Grid;
 use crate::bounded::up_to;
+use crate::layout::GroupId;
+use crate::peer::{Failure, decode_reply};
 use crate::sequencer::{Action, Batch, CommitLog, each_batch, weight};
 use crate::shard::text;
-use crate::wire::Chunk;
+use crate::wire::{Chunk, WatchStep, call::Body};
 
 /// A watch that has nothing to send says so this often, having checked that its node is not cut off.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest that a healthy replica takes over one response.
+pub const WATCH_STEP_TIME: Duration = PROGRESS_INTERVAL.saturating_mul(2);
 /// The rest that a watch takes after batches that were not for it, so that a busy grid does not wake it for each.
 const NO_MATCH_PAUSE: Duration = Duration::from_millis(10);
 /// The batches that a watch looks through at a time.
 const STRIDE_BYTES: usize = 512 << 10;
 
-struct Watch {
-    grid: Arc<Grid>,
-    prefix: Finder<'static>,
+/// One response in the making.
+struct Step<'a> {
+    grid: &'a Grid,
+    prefix: Finder<'a>,
     through_version: u64,
 }
 
@@ -42,15 +47,32 @@ impl Grid {
                 "the grid has not reached version {through_version}: it is at {latest}"
             )));
         }
-        let watch = Watch { grid: self, prefix: Finder::new(&request.prefix).into_owned(), through_version };
-        watch.stride(&watch.grid.sequencer.lock().log).transpose()?;
-        let first = WatchResponse { batches: Vec::new(), through_version };
-        let rest = stream::try_unfold(watch, |mut watch| async { Ok(Some((watch.next().await?, watch))) });
+        let step = WatchStep { prefix: request.prefix, after_version: through_version, is_first: true };
+        let first = self.ask_for_step(step.clone()).await?;
+        let rest = stream::try_unfold((self, WatchStep { is_first: false, ..step }), |(grid, step)| async move {
+            let response = grid.ask_for_step(step.clone()).await?;
+            let next = WatchStep { after_version: response.through_version, ..step };
+            Ok(Some((response, (grid, next))))
+        });
         Ok(stream::iter([Ok(first)]).chain(rest))
+    }
+
+    async fn ask_for_step(&self, step: WatchStep) -> Result<WatchResponse, Status> {
+        decode_reply(self.ask_any_replica(GroupId::Sequencer, Body::Watch(step)).await?)
+    }
+
+    pub(super) async fn watch_here(&self, request: WatchStep) -> Result<WatchResponse, Failure> {
+        let through_version = request.after_version;
+        let mut step = Step { grid: self, prefix: Finder::new(&request.prefix), through_version };
+        if !request.is_first {
+            return Ok(step.next().await?);
+        }
+        step.stride(&self.sequencer.lock().log).transpose()?;
+        Ok(WatchResponse { batches: Vec::new(), through_version })
     }
 }
 
-impl Watch {
+impl Step<'_> {
     async fn next(&mut self) -> Result<WatchResponse, Status> {
         let (mut batches, deadline) = (Vec::new(), Instant::now() + PROGRESS_INTERVAL);
         while batches.is_empty() && Instant::now() < deadline {
@@ -70,7 +92,7 @@ impl Watch {
         Ok(WatchResponse { batches, through_version: self.through_version })
     }
 
-    /// Silence is news only from a replica that keeps up. Otherwise the watcher is better off at another node.
+    /// Silence is news only from a replica that keeps up. Otherwise the watcher is better off at another.
     async fn check_replica(&self) -> Result<(), Status> {
         let latest = self.grid.read_point(0).await?.version;
         let caught_up = self.grid.sequencer.when(|sequencer| (sequencer.log.head.version >= latest).then_some(()));

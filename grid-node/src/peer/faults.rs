@@ -22,8 +22,8 @@ pub struct LinkFaults {
 }
 
 impl LinkFaults {
-    pub fn set(&self, peer: u32, fault: LinkFault) {
-        self.by_peer.write().insert(peer, fault);
+    pub fn set(&self, by_peer: BTreeMap<u32, LinkFault>) {
+        *self.by_peer.write() = by_peer;
     }
 
     fn get(&self, peer: u32) -> LinkFault {

@@ -33,7 +33,16 @@ struct State {
     outgoing: Option<mpsc::Sender<Call>>,
     last_id: u64,
     last_answer: Option<Instant>,
+    /// When the present run of answers, with no silence in it, began.
+    heard_since: Option<Instant>,
+    catalog_version: u64,
     waiting: HashMap<u64, oneshot::Sender<Answer>>,
+}
+
+impl State {
+    fn is_heard(&self) -> bool {
+        self.last_answer.is_some_and(|answered| answered.elapsed() < SILENCE)
+    }
 }
 
 /// Forgets a call whose caller has given up.
@@ -52,7 +61,17 @@ impl Link {
 
     /// Whether it is open and has answered lately.
     pub fn is_heard(&self) -> bool {
-        self.state.lock().last_answer.is_some_and(|answered| answered.elapsed() < SILENCE)
+        self.state.lock().is_heard()
+    }
+
+    pub fn heard_for(&self) -> Duration {
+        let state = self.state.lock();
+        state.heard_since.filter(|_| state.is_heard()).map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// The version that the peer last said it had in effect.
+    pub fn catalog_version(&self) -> u64 {
+        self.state.lock().catalog_version
     }
 
     pub fn call(self: &Arc<Self>, call: Call) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
@@ -92,7 +111,7 @@ impl Link {
     }
 
     /// Fails the calls that are waiting.
-    fn close(&self) {
+    pub fn close(&self) {
         let mut state = self.state.lock();
         (state.outgoing, state.last_answer) = (None, None);
         state.waiting.clear();
@@ -104,12 +123,15 @@ impl Link {
         let frames = caller
             .faults
             .apply(peer, ReceiverStream::new(calls).ready_chunks(FRAME_ITEMS).map(|calls| Calls { calls }));
-        let opening = client.link(caller.request(frames)).boxed();
+        let opening = client.link(caller.request(peer, frames)).boxed();
         let mut frames = opening.await?.into_inner();
+        let _ = outgoing.try_send(Call::default()); // a ping, so that the peer is heard at once
         self.state.lock().outgoing = Some(outgoing);
         while let Some(frame) = frames.message().await? {
             let mut state = self.state.lock();
-            state.last_answer = Some(Instant::now());
+            let now = Some(Instant::now());
+            state.heard_since = state.heard_since.filter(|_| state.is_heard()).or(now);
+            (state.last_answer, state.catalog_version) = (now, frame.catalog_version);
             for answer in frame.answers {
                 if let Some(reply) = state.waiting.remove(&answer.id) {
                     let _ = reply.send(answer);

@@ -4,26 +4,33 @@ mod faults;
 mod link;
 mod service;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::RwLock;
 use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::{Channel, Connector};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::{Request, Status};
 
 pub use faults::{LinkFault, LinkFaults};
 pub use service::Service;
 
-use crate::layout::GroupId;
+use crate::layout::GroupPath;
 use crate::wire::peer_service_client::PeerServiceClient;
-use crate::wire::{Call, SnapshotPart, Vote, call::Body};
+use crate::wire::{Call, Member, SnapshotPart, Vote, call::Body};
 use link::Link;
 
-/// The request headers that say who is calling.
+/// The request headers that say who is calling whom.
 const CLUSTER_HEADER: &str = "tallygrid-cluster";
 const NODE_HEADER: &str = "tallygrid-node";
+const CALLEE_HEADER: &str = "tallygrid-callee";
+/// How many snapshots are on their way to one peer, which holds each in memory until it has it all.
+const INSTALLS_AT_ONCE: usize = 2;
 /// How many calls or answers travel in one message.
 const FRAME_ITEMS: usize = 32;
 /// A message is as large as the calls that happen to be waiting, each of which has a limit of its own.
@@ -38,7 +45,7 @@ pub enum Lane {
 
 impl Call {
     /// `to` is the id of the replica meant, or 0 for whichever is there.
-    pub fn new(group: GroupId, to: u64, body: Body) -> Self {
+    pub fn new(group: GroupPath, to: u64, body: Body) -> Self {
         Self { id: 0, group: group.code(), to, relay_to: 0, body: Some(body) }
     }
 }
@@ -79,10 +86,11 @@ pub struct Caller {
 }
 
 impl Caller {
-    fn request<T>(&self, message: T) -> Request<T> {
+    fn request<T>(&self, callee: u32, message: T) -> Request<T> {
         let mut request = Request::new(message);
         request.metadata_mut().insert(CLUSTER_HEADER, self.cluster.into());
         request.metadata_mut().insert(NODE_HEADER, self.number.into());
+        request.metadata_mut().insert(CALLEE_HEADER, callee.into());
         request
     }
 }
@@ -91,45 +99,98 @@ impl Caller {
 pub struct Peers {
     caller: Caller,
     connector: Connector,
-    addresses: Vec<String>,
-    /// By node number less one, then by lane.
-    links: Vec<[Arc<Link>; 2]>,
+    by_number: RwLock<BTreeMap<u32, Peer>>,
+    /// Stands for the links to a node that is not a member.
+    closed: Arc<Link>,
+}
+
+struct Peer {
+    /// What the catalog says of it. Its links may go to another address, where it was found.
+    member: Member,
+    address: String,
+    /// By lane.
+    links: [Arc<Link>; 2],
+    installs: Arc<Semaphore>,
+    _keeping_open: Vec<AbortOnDropHandle<()>>,
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        self.links.iter().for_each(|link| link.close());
+    }
 }
 
 impl Peers {
-    pub fn new(caller: Caller, connector: Connector, addresses: &[String]) -> Self {
-        let links = addresses.iter().map(|_| Default::default()).collect();
-        Self { caller, connector, addresses: addresses.into(), links }
+    pub fn new(caller: Caller, connector: Connector) -> Self {
+        Self { caller, connector, by_number: RwLock::default(), closed: Arc::default() }
     }
 
-    /// Keeps the links open.
-    pub async fn run(&self) -> anyhow::Result<()> {
-        let mut links = tokio::task::JoinSet::new();
-        for (number, lanes) in (1..).zip(&self.links).filter(|(number, _)| *number != self.caller.number) {
-            for link in lanes {
-                links.spawn(link.clone().keep_open(self.client(number)?, self.caller.clone(), number));
+    /// Keeps links open to these nodes, and to no others.
+    pub fn set_members(&self, members: &[Member]) -> anyhow::Result<()> {
+        let mut peers = self.by_number.write();
+        peers.retain(|number, _| members.iter().any(|member| member.number == *number));
+        for member in members.iter().filter(|member| member.number != self.caller.number) {
+            match peers.get_mut(&member.number) {
+                Some(peer) if [&peer.member.address, &peer.address].contains(&&member.address) => {
+                    peer.member = member.clone()
+                }
+                _ => drop(peers.insert(member.number, self.link_to(member.clone(), &member.address)?)),
             }
         }
-        links.join_next().await.transpose()?;
-        std::future::pending().await
+        Ok(())
+    }
+
+    /// Moves a node's links to the address at which it has answered.
+    pub fn found_at(&self, node: u32, address: &str) -> anyhow::Result<()> {
+        if let Some(peer) =
+            self.by_number.write().get_mut(&node).filter(|peer| !peer.links[Lane::Control as usize].is_heard())
+        {
+            *peer = self.link_to(peer.member.clone(), address)?;
+        }
+        Ok(())
+    }
+
+    fn link_to(&self, member: Member, address: &str) -> anyhow::Result<Peer> {
+        let links: [Arc<Link>; 2] = Default::default();
+        let keep_open = |link: &Arc<Link>| {
+            let task = link.clone().keep_open(client(&self.connector, address)?, self.caller.clone(), member.number);
+            Ok(AbortOnDropHandle::new(tokio::spawn(task)))
+        };
+        let _keeping_open = links.iter().map(keep_open).collect::<anyhow::Result<_>>()?;
+        let installs = Arc::new(Semaphore::new(INSTALLS_AT_ONCE));
+        Ok(Peer { member, address: address.into(), links, installs, _keeping_open })
+    }
+
+    fn link(&self, node: u32, lane: Lane) -> Arc<Link> {
+        self.by_number.read().get(&node).map_or(&self.closed, |peer| &peer.links[lane as usize]).clone()
     }
 
     pub fn is_linked(&self, node: u32) -> bool {
-        self.links[node as usize - 1][Lane::Control as usize].is_open()
+        self.link(node, Lane::Control).is_open()
     }
 
     pub fn is_heard(&self, node: u32) -> bool {
-        self.links[node as usize - 1][Lane::Control as usize].is_heard()
+        self.link(node, Lane::Control).is_heard()
+    }
+
+    /// How long a node has been answering without a break.
+    pub fn heard_for(&self, node: u32) -> Duration {
+        self.link(node, Lane::Control).heard_for()
+    }
+
+    /// The version of the catalog that a node was last known to have in effect, or 0.
+    pub fn version_in_effect_on(&self, node: u32) -> u64 {
+        self.link(node, Lane::Control).catalog_version()
     }
 
     /// Gives every peer something to answer, for `is_heard`.
     pub fn ping(&self) {
-        self.links.iter().for_each(|lanes| drop(lanes[Lane::Control as usize].call(Call::default())));
+        self.by_number.read().values().for_each(|peer| drop(peer.links[Lane::Control as usize].call(Call::default())));
     }
 
     /// Sends a call at once, and returns the wait for its answer. The caller limits that wait.
     pub fn call(&self, node: u32, lane: Lane, call: Call) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
-        self.links[node as usize - 1][lane as usize].call(call)
+        self.link(node, lane).call(call)
     }
 
     /// As `call`, and by way of a third node if the link is silent. Raft keeps a leader that one follower cannot
@@ -140,22 +201,29 @@ impl Peers {
         lane: Lane,
         call: Call,
     ) -> impl Future<Output = Result<Bytes, Failure>> + use<> {
-        let others = || (1..=self.links.len() as u32).filter(|other| self.is_heard(*other)).collect::<Vec<_>>();
+        let others = || {
+            let peers = self.by_number.read();
+            let heard = peers.iter().filter(|(_, peer)| peer.links[Lane::Control as usize].is_heard());
+            heard.map(|(number, _)| *number).collect::<Vec<_>>()
+        };
         match (!self.is_heard(node)).then(|| fastrand::choice(others())).flatten() {
             Some(relay) => self.call(relay, lane, Call { relay_to: node, ..call }),
             None => self.call(node, lane, call),
         }
     }
 
+    /// Waits until a node can be sent one more snapshot.
+    pub async fn turn_to_install(&self, node: u32) -> Option<OwnedSemaphorePermit> {
+        let installs = self.by_number.read().get(&node)?.installs.clone();
+        installs.acquire_owned().await.ok()
+    }
+
     /// Sends a snapshot on a connection of its own, whose keepalive notices a peer that has gone.
     pub async fn install(&self, node: u32, parts: mpsc::Receiver<SnapshotPart>) -> Result<Vote, Status> {
         let parts = self.caller.faults.until_blocked(node, ReceiverStream::new(parts));
-        let mut client = self.client(node).map_err(|error| Status::unavailable(error.to_string()))?;
-        Ok(client.install(self.caller.request(parts)).await?.into_inner())
-    }
-
-    fn client(&self, node: u32) -> anyhow::Result<PeerServiceClient<Channel>> {
-        client(&self.connector, &self.addresses[node as usize - 1])
+        let client = self.by_number.read().get(&node).and_then(|peer| client(&self.connector, &peer.address).ok());
+        let mut client = client.ok_or_else(|| Status::unavailable(format!("node {node} is not a member")))?;
+        Ok(client.install(self.caller.request(node, parts)).await?.into_inner())
     }
 }
 

@@ -8,7 +8,7 @@ use prost::Message;
 
 use super::{Machine, Meta};
 use crate::disk::{Database, Edits, damaged, decode};
-use crate::layout::GroupId;
+use crate::layout::GroupPath;
 use crate::wire::{CheckpointMeta, Row};
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub enum Snapshot {
 }
 
 impl Checkpoint {
-    pub fn new(group: GroupId, database: Arc<Database>) -> Self {
+    pub fn new(group: GroupPath, database: Arc<Database>) -> Self {
         Self { prefix: group.code().to_be_bytes(), database }
     }
 
@@ -75,7 +75,7 @@ impl Checkpoint {
     /// Puts another replica's checkpoint in the place of this one.
     pub fn replace(&self, snapshot: Snapshot) -> io::Result<()> {
         let mut changes = self.changes();
-        changes.edits.delete_range(self.prefix, self.end());
+        self.erase(&mut changes.edits);
         match snapshot {
             Snapshot::Received(rows) => rows.into_iter().for_each(|row| changes.put(&[&row.key], &row.value)),
             Snapshot::Stored(other) => other.scan(&[], |key, value| {
@@ -84,6 +84,10 @@ impl Checkpoint {
             })?,
         }
         self.database.write(changes.edits)
+    }
+
+    pub fn erase(&self, edits: &mut Edits) {
+        edits.delete_range(self.prefix, self.end());
     }
 
     fn end(&self) -> [u8; 4] {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,24 +10,23 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{InitializeError, RaftError};
 use openraft::metrics::RaftServerMetrics;
 use openraft::raft::TransferLeaderRequest;
-use openraft::type_config::alias::WatchReceiverOf;
-use openraft::{
-    ChangeMembers, Config, EmptyNode, LogIdOptionExt, LogIndexOptionExt, RaftMetrics, ReadPolicy, SnapshotPolicy,
-};
+use openraft::{Config, LogIdOptionExt, LogIndexOptionExt, RaftMetrics, ReadPolicy, SnapshotPolicy};
 use prost::Message;
 use tallygrid_proto::planted::planted;
 use tallygrid_proto::v1::Replica;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use tonic::Status;
 
 use super::log_store::LogStore;
 use super::network::Network;
 use super::pace::Pace;
 use super::state_machine::StateMachine;
-use super::{Cell, Checkpoint, Command, Machine, Raft, Snapshot, Types};
-use crate::disk::Disk;
-use crate::layout::{GroupId, number_of};
+use super::{Cell, Checkpoint, Command, Machine, Meta, Raft, Snapshot, Types, owners};
+use crate::disk::{Disk, blocking};
+use crate::layout::{GroupPath, number_of};
 use crate::peer::{Failure, Peers};
-use crate::wire::{self, Placement, Row};
+use crate::wire::{self, Row};
 
 /// One timer drives the heartbeats of all groups, so that they share messages and wake-ups.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -36,19 +36,25 @@ const LEASE_MS: u64 = 450;
 const SHORTEST_ELECTION_TIMEOUT_MS: u64 = 250;
 pub const REPLICATED_ENTRIES: u64 = 1024;
 
-#[derive(Clone)]
 pub struct Group {
-    pub id: GroupId,
+    pub path: GroupPath,
+    /// As users know it.
+    pub name: String,
+    pub raft_id: u64,
     pub checkpoint: Checkpoint,
+    /// Cancelled before the replica stops, for good or with its node.
+    pub retired: CancellationToken,
     pub(super) raft: Raft,
     pub(super) cell: Arc<Cell<dyn Machine>>,
     pub(super) pace: Arc<Pace>,
-    pub(super) node: u64,
+    /// Whether the catalog wants it gone. The group may have dropped it already, and would not say so.
+    is_leaving: AtomicBool,
+    machine_users: TaskTracker,
 }
 
-fn config(group: GroupId) -> Config {
+fn config(name: &str) -> Config {
     Config {
-        cluster_name: group.to_string(),
+        cluster_name: name.into(),
         enable_tick: false,
         // Under a tick, so that every tick finds a heartbeat due.
         heartbeat_interval: TICK.as_millis() as u64 * 3 / 4,
@@ -72,38 +78,41 @@ fn config(group: GroupId) -> Config {
 
 impl Group {
     pub async fn start(
-        id: GroupId,
-        node: u64,
+        (path, name): (GroupPath, &str),
+        raft_id: u64,
         cell: Arc<Cell<dyn Machine>>,
         disk: &Disk,
         peers: Arc<Peers>,
+        retired: CancellationToken,
     ) -> anyhow::Result<Self> {
-        let checkpoint = Checkpoint::new(id, disk.state.clone());
-        let machine = StateMachine::open(id, cell.clone(), checkpoint.clone()).await?;
+        owners::claim(disk, path, raft_id).await?;
+        let (checkpoint, machine_users) = (Checkpoint::new(path, disk.state.clone()), TaskTracker::new());
+        let machine = StateMachine::open(name, cell.clone(), checkpoint.clone(), &machine_users).await?;
         let pace = Arc::<Pace>::default();
-        let network = Network { group: id, peers, pace: pace.clone() };
-        let raft = Raft::new(node, Arc::new(config(id)), network, LogStore::open(id, disk.clone())?, machine).await?;
-        Ok(Self { id, checkpoint, raft, cell, pace, node })
+        let network = Network { group: path, peers, pace: pace.clone() };
+        let log = LogStore::open(path, disk.clone())?;
+        let raft = Raft::new(raft_id, Arc::new(config(name)), network, log, machine).await?;
+        let (name, is_leaving) = (name.into(), false.into());
+        Ok(Self { path, name, raft_id, checkpoint, retired, raft, cell, pace, is_leaving, machine_users })
     }
 
     /// Writes the group's first membership and campaigns, unless the group has begun already.
-    pub async fn found(&self, placement: &Placement, founders: &[u64]) -> anyhow::Result<()> {
-        let ids =
-            |numbers: &[u32]| numbers.iter().map(|number| founders[*number as usize - 1]).collect::<BTreeSet<u64>>();
-        let membership = super::Membership::new_with_defaults(vec![ids(&placement.voters)], ids(&placement.learners));
+    pub async fn found(&self, founders: &[u64]) -> anyhow::Result<()> {
+        let membership = super::Membership::new_with_defaults(vec![founders.iter().copied().collect()], []);
         match self.raft.initialize(membership).await {
             Ok(()) | Err(RaftError::APIError(InitializeError::NotAllowed(_))) => Ok(()),
+            Err(_) if self.retired.is_cancelled() => Ok(()),
             Err(error) => Err(error.into()),
         }
     }
 
     /// The number of the node that this replica takes for the leader.
     pub fn leader(&self) -> Option<u32> {
-        self.server().borrow_watched().current_leader.map(number_of)
+        self.with_server(|server| server.current_leader.map(number_of))
     }
 
     pub fn is_leader(&self) -> bool {
-        self.server().borrow_watched().state.is_leader()
+        self.with_server(|server| server.state.is_leader())
     }
 
     /// Waits for a leader that `wanted` accepts.
@@ -111,13 +120,32 @@ impl Group {
         self.until(|server| server.current_leader.is_some_and(|leader| wanted(number_of(leader)))).await;
     }
 
-    /// Whether this node has its full place in the group, as far as it knows.
-    pub fn is_member(&self, as_voter: bool) -> bool {
-        let server = self.server();
-        let members = server.borrow_watched().committed_membership_config.clone();
-        let mut namesakes = members.nodes().filter(|(id, _)| number_of(**id) == number_of(self.node));
-        let is_alone = namesakes.next().is_some_and(|(id, _)| *id == self.node) && namesakes.next().is_none();
-        is_alone && (!as_voter || members.voter_ids().any(|id| id == self.node))
+    /// Waits until this replica leads, and then works for as long as it does.
+    pub async fn when_leading<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.until(|server| server.state.is_leader()).await;
+        tokio::select! {
+            done = work => Some(done),
+            () = self.until(|server| !server.state.is_leader()) => None,
+        }
+    }
+
+    /// As far as it knows.
+    pub fn is_voter(&self) -> bool {
+        self.with_server(|server| server.membership_config.voter_ids().any(|id| id == self.raft_id))
+    }
+
+    /// Whether it is certain to be a voter, and any lost replica that it replaces is gone.
+    pub fn has_joined(&self) -> bool {
+        let members = self.with_server(|server| server.committed_membership_config.clone());
+        members.voter_ids().filter(|id| number_of(*id) == number_of(self.raft_id)).eq([self.raft_id])
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.is_leaving.load(Relaxed)
+    }
+
+    pub fn set_leaving(&self, is_leaving: bool) {
+        self.is_leaving.store(is_leaving, Relaxed);
     }
 
     /// Commits a command and returns its machine's reply. After a failure it may still commit.
@@ -137,26 +165,6 @@ impl Group {
             Ok(_) => Ok(()),
             Err(error) => Err(failure(&error, error.forward_to_leader().map(|forward| forward.leader_id))),
         }
-    }
-
-    /// As the leader, gives a new node the place of the lost one that had its number. Safe to repeat, and repeating it
-    /// finishes one that was interrupted.
-    pub async fn adopt(&self, newcomer: u64, as_voter: bool) -> Result<(), Failure> {
-        let refused = |error: RaftError<Types, openraft::errors::ClientWriteError<Types>>| {
-            failure(&error, error.forward_to_leader().map(|forward| forward.leader_id))
-        };
-        let is_lost = |id: &u64| number_of(*id) == number_of(newcomer) && *id != newcomer;
-        self.raft.add_learner(newcomer, EmptyNode {}, true).await.map_err(refused)?;
-        if as_voter {
-            let voters =
-                self.metrics().membership_config.voter_ids().filter(|id| !is_lost(id)).chain([newcomer]).collect();
-            self.raft.change_membership(ChangeMembers::ReplaceAllVoters(voters), false).await.map_err(refused)?;
-        }
-        let lost: BTreeSet<u64> = self.metrics().membership_config.nodes().map(|(id, _)| *id).filter(is_lost).collect();
-        if !lost.is_empty() {
-            self.raft.change_membership(ChangeMembers::RemoveNodes(lost), false).await.map_err(refused)?;
-        }
-        Ok(())
     }
 
     pub async fn append(&self, request: wire::AppendEntries) -> Result<Bytes, Failure> {
@@ -191,25 +199,47 @@ impl Group {
     /// If this replica leads, passes that on to the follower that has most of the log and can be reached.
     pub async fn hand_over(&self, peers: &Peers) {
         let metrics = self.metrics();
-        let is_candidate = |id: &u64| *id != self.node && peers.is_linked(number_of(*id));
+        let is_candidate = |id: &u64| *id != self.raft_id && peers.is_linked(number_of(*id));
         let matched = |id: &u64| metrics.replication.as_ref().and_then(|all| all.get(id).copied());
         let successor = metrics.membership_config.voter_ids().filter(is_candidate).max_by_key(matched);
-        if let Some(successor) = successor.filter(|_| metrics.state.is_leader())
-            && self.raft.trigger().transfer_leader(successor).await.is_ok()
-        {
-            self.led_by(|leader| leader != number_of(self.node)).await;
+        if let Some(successor) = successor.filter(|_| metrics.state.is_leader()) {
+            self.hand_over_to(successor).await;
         }
     }
 
+    /// Returns the next leader, which may be another.
+    pub async fn hand_over_to(&self, successor: u64) -> Option<u64> {
+        let vote = self.with_server(|server| server.vote);
+        self.raft.trigger().transfer_leader(successor).await.ok()?;
+        self.until(|server| server.vote != vote && server.current_leader.is_some()).await;
+        self.with_server(|server| server.current_leader)
+    }
+
     pub async fn stop(&self) {
+        self.retired.cancel();
         let _ = self.raft.shutdown().await;
+    }
+
+    /// Stops the replica for good and frees its memory. Nothing of it writes to the disk afterwards.
+    pub async fn retire(&self) -> std::io::Result<()> {
+        tracing::debug!(group = self.name, "retiring a replica");
+        self.stop().await;
+        self.machine_users.close();
+        self.machine_users.wait().await;
+        let cell = self.cell.clone();
+        blocking(move || cell.refill(|_| Ok(Meta::default()))).await
+    }
+
+    pub fn term(&self) -> u64 {
+        self.with_server(|server| server.vote.leader_id.term)
     }
 
     pub fn describe(&self, with_digest: bool) -> Replica {
         let metrics = self.metrics();
         let state = self.cell.state.lock();
         Replica {
-            group: self.id.to_string(),
+            group: self.name.clone(),
+            keyspace: String::new(),
             leader: metrics.current_leader.map_or(0, number_of),
             term: metrics.current_term,
             voters: metrics.membership_config.voter_ids().map(number_of).collect::<BTreeSet<_>>().into_iter().collect(),
@@ -225,15 +255,15 @@ impl Group {
         self.raft.metrics().borrow_watched().clone()
     }
 
-    fn server(&self) -> WatchReceiverOf<Types, RaftServerMetrics<Types>> {
-        self.raft.server_metrics()
+    pub(super) fn with_server<T>(&self, read: impl FnOnce(&RaftServerMetrics<Types>) -> T) -> T {
+        read(&self.raft.server_metrics().borrow_watched())
     }
 
     async fn until(&self, holds: impl Fn(&RaftServerMetrics<Types>) -> bool) {
-        let mut server = self.server();
+        let mut server = self.raft.server_metrics();
         while !holds(&server.borrow_and_update()) {
             if server.changed().await.is_err() {
-                // The group has stopped, and the node is about to.
+                // The replica has stopped, and whatever waits for it is about to be dropped.
                 std::future::pending::<()>().await;
             }
         }
@@ -241,7 +271,7 @@ impl Group {
 }
 
 /// `leader` is set if the error says to ask the leader, and holds it if it is known.
-fn failure(error: &impl std::fmt::Display, leader: Option<Option<u64>>) -> Failure {
+pub(super) fn failure(error: &impl std::fmt::Display, leader: Option<Option<u64>>) -> Failure {
     match leader {
         Some(leader) => Failure::NotLeader(leader.map(number_of)),
         None => Status::unavailable(error.to_string()).into(),

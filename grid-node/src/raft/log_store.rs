@@ -16,7 +16,7 @@ use prost::Message;
 use super::{Entry, LogId, Types, Vote, weight};
 use crate::bounded::up_to;
 use crate::disk::{Disk, Edits, blocking, decode};
-use crate::layout::GroupId;
+use crate::layout::GroupPath;
 use crate::wire;
 
 /// How much of the log's end stays in memory, besides what is not yet on disk.
@@ -30,7 +30,7 @@ const VOTE: u8 = b'v';
 
 #[derive(Clone)]
 pub struct LogStore {
-    group: GroupId,
+    group: GroupPath,
     disk: Disk,
     memory: Arc<Mutex<Memory>>,
 }
@@ -56,7 +56,7 @@ impl Memory {
 }
 
 impl LogStore {
-    pub fn open(group: GroupId, disk: Disk) -> io::Result<Self> {
+    pub fn open(group: GroupPath, disk: Disk) -> io::Result<Self> {
         let vote = disk.log.get(&key(group, VOTE, 0))?.map(|stored| decode::<wire::Vote>(&*stored)).transpose()?;
         let purged = disk.log.get(&key(group, PURGED, 0))?.map(|stored| decode::<wire::LogId>(&*stored)).transpose()?;
         let memory = Memory { vote: vote.map(Into::into), purged: purged.map(Into::into), ..Memory::default() };
@@ -94,11 +94,18 @@ impl LogStore {
     }
 }
 
-fn key(group: GroupId, kind: u8, index: u64) -> [u8; 13] {
+fn key(group: GroupPath, kind: u8, index: u64) -> [u8; 13] {
     let mut key = [kind; 13];
     key[1..5].copy_from_slice(&group.code().to_be_bytes());
     key[5..].copy_from_slice(&index.to_be_bytes());
     key
+}
+
+/// Deletes all that a group has in the log database.
+pub fn erase(group: GroupPath, edits: &mut Edits) {
+    edits.delete_range(key(group, ENTRY, 0), key(group, ENTRY, u64::MAX));
+    edits.delete(key(group, PURGED, 0));
+    edits.delete(key(group, VOTE, 0));
 }
 
 impl RaftLogReader<Types> for LogStore {

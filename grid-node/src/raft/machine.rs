@@ -78,6 +78,18 @@ impl<M: Machine> Cell<M> {
 }
 
 impl Cell<dyn Machine> {
+    /// Replaces the state by what `fill` puts in an empty machine. Filling one and freeing the other can take seconds, so
+    /// nobody waits on the lock for either.
+    pub(super) fn refill(&self, fill: impl FnOnce(&mut dyn Machine) -> io::Result<Meta>) -> io::Result<()> {
+        let mut other = self.state.lock().machine.emptied();
+        let meta = fill(&mut *other)?;
+        self.change(|state| {
+            state.machine.swap_with(&mut *other);
+            (state.meta, state.unsaved_bytes) = (meta, 0);
+            Ok(())
+        })
+    }
+
     /// Changes the state and wakes its readers. A change that does not finish ends the process, since half of one must
     /// never be read or saved.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Applied<dyn Machine>) -> io::Result<T>) -> io::Result<T> {

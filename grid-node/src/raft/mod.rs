@@ -1,4 +1,4 @@
-//! The host layer: openraft's storage and network traits, written once for all three kinds of group.
+//! openraft's storage and network traits, written once for every kind of group.
 //!
 //! Commands and replies are opaque bytes here. A kind of group is a [`Machine`].
 
@@ -7,7 +7,9 @@ mod convert;
 mod group;
 mod log_store;
 mod machine;
+mod moves;
 mod network;
+mod owners;
 mod pace;
 mod state_machine;
 #[cfg(test)]
@@ -21,6 +23,7 @@ use bytes::Bytes;
 pub use checkpoint::{Changes, Checkpoint, Snapshot};
 pub use group::Group;
 pub use machine::{Cell, Machine};
+pub use owners::erase_others;
 pub use upkeep::keep_up;
 
 openraft::declare_raft_types!(pub Types: D = Command, R = Bytes, Node = openraft::EmptyNode);

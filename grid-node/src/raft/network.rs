@@ -21,7 +21,7 @@ use tonic::Status;
 use super::pace::Pace;
 use super::{Checkpoint, Snapshot, Types, Vote};
 use crate::disk::blocking;
-use crate::layout::{GroupId, number_of};
+use crate::layout::{GroupId, GroupPath, number_of};
 use crate::peer::{Lane, Peers, decode_reply};
 use crate::wire::{self, Call, Row, SnapshotPart, call::Body};
 
@@ -39,7 +39,7 @@ const SNAPSHOT_PARTS_QUEUED: usize = 4;
 
 #[derive(Clone)]
 pub struct Network {
-    pub group: GroupId,
+    pub group: GroupPath,
     pub peers: Arc<Peers>,
     pub pace: Arc<Pace>,
 }
@@ -184,7 +184,7 @@ impl RaftNetworkV2<Types> for Connection {
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let requests = match (self.network.group, self.lane) {
+        let requests = match (self.network.group.id, self.lane) {
             (GroupId::Sequencer, Lane::Bulk) => thinned(requests, self.network.pace.clone(), self.target),
             _ => requests.boxed(),
         };
@@ -233,11 +233,18 @@ impl RaftNetworkV2<Types> for Connection {
         let (group, to) = (self.network.group.code(), self.target);
         let head = SnapshotPart { group, to, vote: Some(vote.into()), ..SnapshotPart::default() };
         let (parts, outgoing) = mpsc::channel(SNAPSHOT_PARTS_QUEUED);
-        let read = blocking(move || read_parts(&checkpoint, head, &parts));
-        let send = self.network.peers.install(number_of(self.target), outgoing);
+        let (peers, node) = (&self.network.peers, number_of(self.target));
+        let send = async {
+            let _turn = peers.turn_to_install(node).await;
+            futures::future::join(
+                blocking(move || read_parts(&checkpoint, head, &parts)),
+                peers.install(node, outgoing),
+            )
+            .await
+        };
         let (read, sent) = tokio::select! {
             closed = cancel => return Err(closed.into()),
-            results = futures::future::join(read, send) => results,
+            results = send => results,
         };
         read.map_err(|error| {
             openraft::StorageError::read_snapshot(None, openraft::impls::BoxedErrorSource::from_error(&error))

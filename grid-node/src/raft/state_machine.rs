@@ -9,36 +9,37 @@ use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::{SnapshotOf, StoredMembershipOf};
 use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
 use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Cell, Changes, Checkpoint, Command, Entry, LogId, Machine, Meta, Snapshot, Types, weight};
 use crate::disk::blocking;
-use crate::layout::GroupId;
 
 #[derive(Clone)]
 pub struct StateMachine {
-    group: GroupId,
+    group: Arc<str>,
     cell: Arc<Cell<dyn Machine>>,
     checkpoint: Checkpoint,
     /// Held from taking changes until they are saved. Otherwise a slow checkpoint could land on top of a newer one, or
     /// of an installed snapshot.
     saving: Arc<Mutex<()>>,
+    /// Tells its replica that something may still write to the machine or the checkpoint.
+    _in_use: TaskTrackerToken,
 }
 
 impl StateMachine {
-    pub async fn open(group: GroupId, cell: Arc<Cell<dyn Machine>>, checkpoint: Checkpoint) -> io::Result<Self> {
-        let this = Self { group, cell, checkpoint, saving: Arc::default() };
+    pub async fn open(
+        group: &str,
+        cell: Arc<Cell<dyn Machine>>,
+        checkpoint: Checkpoint,
+        users: &TaskTracker,
+    ) -> io::Result<Self> {
+        let this = Self { group: group.into(), cell, checkpoint, saving: Arc::default(), _in_use: users.token() };
         blocking(move || this.restore().map(|()| this)).await
     }
 
-    /// Reading a large checkpoint takes seconds, so it happens beside the machine, and nobody waits on its lock.
     fn restore(&self) -> io::Result<()> {
-        let mut other = self.cell.state.lock().machine.emptied();
-        let meta = self.checkpoint.restore(&mut *other)?;
-        self.cell.change(|state| {
-            state.machine.swap_with(&mut *other);
-            (state.meta, state.unsaved_bytes) = (meta, 0);
-            Ok(())
-        })
+        self.cell.refill(|machine| self.checkpoint.restore(machine))
     }
 
     fn apply_entry(&self, entry: Entry) -> io::Result<Bytes> {
@@ -87,6 +88,7 @@ impl RaftStateMachine<Types> for StateMachine {
         let saving = self.saving.clone().lock_owned().await;
         let this = self.clone();
         let taken = blocking(move || {
+            let this = &this;
             let mut changes = this.checkpoint.changes();
             this.cell.change(|state| {
                 state.machine.write_changes(&mut changes);
@@ -127,9 +129,10 @@ impl RaftSnapshotBuilder<Types> for PendingCheckpoint {
             self.taken.get_mut().take().ok_or_else(|| io::Error::other("a checkpoint was built twice"))??;
         let owner = self.owner.clone();
         blocking(move || {
+            let owner = &owner; // all of it, with the token that says that it is in use
             owner.checkpoint.save(changes, &meta)?;
             owner.cell.state.lock().machine.changes_saved();
-            Ok(openraft::Snapshot { meta, snapshot: Snapshot::Stored(owner.checkpoint) })
+            Ok(openraft::Snapshot { meta, snapshot: Snapshot::Stored(owner.checkpoint.clone()) })
         })
         .await
     }

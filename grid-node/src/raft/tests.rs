@@ -20,9 +20,10 @@ impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for Stores {
     async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
         let folder = tempfile::tempdir().unwrap();
         let disk = Disk::open(folder.path(), &Metrics::default()).unwrap();
-        let group = GroupId::Shard(0);
+        let group = GroupId::Shard(0).within(1);
         let checkpoint = Checkpoint::new(group, disk.state.clone());
-        let machine = StateMachine::open(group, Cell::new(Shard::default()), checkpoint).await.unwrap();
+        let machine =
+            StateMachine::open("shard-0", Cell::new(Shard::default()), checkpoint, &Default::default()).await.unwrap();
         Ok((folder, LogStore::open(group, disk).unwrap(), machine))
     }
 }
@@ -42,7 +43,7 @@ impl Saver {
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let database = Database::open(folder.path(), Role::State).unwrap();
-        Self { checkpoint: Checkpoint::new(GroupId::Sequencer, database.into()), _folder: folder }
+        Self { checkpoint: Checkpoint::new(GroupId::Sequencer.within(1), database.into()), _folder: folder }
     }
 
     /// Checkpoints `machine`, and restores a copy from all that has been saved.

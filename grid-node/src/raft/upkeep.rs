@@ -1,6 +1,7 @@
 //! What each replica does on the node's timer: heartbeats, quick elections, checkpoints and purges.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -10,7 +11,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval};
 
 use super::group::TICK;
 use super::{Group, Types};
-use crate::layout::{GroupId, number_of};
+use crate::layout::{GroupId, GroupPath, number_of};
 use crate::peer::Peers;
 
 /// A group that writes little is checkpointed after this long, which frees its log and its trimmed records.
@@ -22,21 +23,27 @@ const CHECKPOINTS_KEPT_FOR_ABSENT: usize = 4;
 const BYTES_KEPT_FOR_PRESENT: u64 = 4 << 30;
 
 /// Looks after the groups until one of them fails.
-pub async fn keep_up(groups: impl Iterator<Item = &Group>, peers: &Peers, checkpoint_bytes: u64) -> anyhow::Result<()> {
-    let mut replicas: Vec<Upkeep> = groups.map(|group| Upkeep::new(group, checkpoint_bytes)).collect();
+pub async fn keep_up(groups: impl Fn() -> Vec<Arc<Group>>, peers: &Peers, checkpoint_bytes: u64) -> anyhow::Result<()> {
+    let mut replicas: BTreeMap<GroupPath, Upkeep> = BTreeMap::new();
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
         peers.ping();
-        for replica in &mut replicas {
-            replica.tick(peers).await.with_context(|| format!("{} has failed", replica.group.id))?;
+        replicas.retain(|_, replica| !replica.group.retired.is_cancelled());
+        for group in groups() {
+            let replica = replicas.entry(group.path).or_insert_with(|| Upkeep::new(group, checkpoint_bytes));
+            if let Err(error) = replica.tick(peers).await
+                && !replica.group.retired.is_cancelled()
+            {
+                return Err(error).with_context(|| format!("{} has failed", replica.group.name));
+            }
         }
     }
 }
 
-struct Upkeep<'a> {
-    group: &'a Group,
+struct Upkeep {
+    group: Arc<Group>,
     checkpoint_bytes: u64,
     last_checkpoint: Instant,
     /// The ends of the checkpoints whose log is not yet purged, oldest first.
@@ -44,30 +51,35 @@ struct Upkeep<'a> {
     leader: Option<u64>,
 }
 
-impl<'a> Upkeep<'a> {
-    fn new(group: &'a Group, checkpoint_bytes: u64) -> Self {
-        let checkpoint_bytes = match group.id {
+impl Upkeep {
+    fn new(group: Arc<Group>, checkpoint_bytes: u64) -> Self {
+        let checkpoint_bytes = match group.path.id {
             // Its checkpoint holds the latest batches over again, so it should be well apart from the next.
             GroupId::Sequencer => checkpoint_bytes.saturating_mul(4),
             // Its entries are the slowest to replay, byte for byte.
             GroupId::Shard(_) => checkpoint_bytes / 2,
-            GroupId::Partition(_) => checkpoint_bytes,
+            GroupId::Partition(_) | GroupId::Catalog => checkpoint_bytes,
         };
         Self { group, checkpoint_bytes, last_checkpoint: Instant::now(), unpurged: VecDeque::new(), leader: None }
     }
 
     async fn tick(&mut self, peers: &Peers) -> Result<(), Fatal<Types>> {
-        let (group, trigger) = (self.group, self.group.raft.trigger());
+        let (group, trigger) = (&self.group, self.group.raft.trigger());
         let metrics = group.metrics();
         metrics.running_state?;
         if metrics.current_leader != std::mem::replace(&mut self.leader, metrics.current_leader) {
-            tracing::debug!(group = %group.id, term = metrics.current_term, leader = self.leader.map(number_of), "leader changed");
+            tracing::debug!(
+                group = group.name,
+                term = metrics.current_term,
+                leader = self.leader.map(number_of),
+                "leader changed"
+            );
         }
 
         if metrics.state.is_leader() {
-            group.pace.set_followers(metrics.membership_config.voter_ids().filter(|id| *id != group.node));
+            group.pace.set_followers(metrics.membership_config.voter_ids().filter(|id| *id != group.raft_id));
             trigger.tick().await?;
-        } else if self.leader.is_some_and(|leader| leader != group.node && !peers.is_linked(number_of(leader))) {
+        } else if self.leader.is_some_and(|leader| leader != group.raft_id && !peers.is_linked(number_of(leader))) {
             // A pre-vote, which harms nobody if the leader is alive after all.
             trigger.elect(true).await?;
         }

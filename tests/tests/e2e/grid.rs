@@ -145,7 +145,7 @@ async fn everything_comes_back_from_disk_after_all_nodes_are_killed() -> Result<
     let before = (client.list_values(&range).await?.1, client.list_counters(&range).await?.1);
     assert_eq!(before.1.iter().map(|(_, total)| total).sum::<i128>(), 100);
 
-    try_join_all(cluster.nodes().map(|node| cluster.kill(node))).await?;
+    try_join_all(cluster.nodes().into_iter().map(|node| cluster.kill(node))).await?;
     cluster.heal().await?;
 
     assert_eq!((client.list_values(&range).await?.1, client.list_counters(&range).await?.1), before);
@@ -193,7 +193,7 @@ async fn a_batch_whose_reply_was_lost_counts_once_after_failover_and_restart() -
     let commit = |channel| async { GridServiceClient::new(channel).commit(request.clone()).await };
     cluster.kill(leader).await?;
     let version = client.call(commit).await?.version;
-    try_join_all(cluster.nodes().map(|node| cluster.kill(node))).await?;
+    try_join_all(cluster.nodes().into_iter().map(|node| cluster.kill(node))).await?;
     cluster.heal().await?;
     assert_eq!(client.call(commit).await?.version, version);
     assert_eq!(count(&client, "once").await?, 5);

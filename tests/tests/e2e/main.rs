@@ -5,6 +5,7 @@ mod baskets;
 mod chaos;
 mod grid;
 mod harness;
+mod membership;
 mod metering;
 mod runtime;
 mod servers;

@@ -85,7 +85,9 @@ async fn a_panic_leaves_nothing_running_even_if_paused() -> Result<()> {
     let test = AssertUnwindSafe(async move { panic!("{} nodes are running", cluster.size()) });
     assert!(test.catch_unwind().await.is_err());
     let left = Cluster::attach(&folder)?;
-    assert!(left.nodes().all(|node| !left.is_running(node) && TcpListener::bind(left.address(node)).is_ok()));
+    assert!(
+        left.nodes().into_iter().all(|node| !left.is_running(node) && TcpListener::bind(left.address(node)).is_ok())
+    );
     Ok(())
 }
 

@@ -3,47 +3,56 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
+use tallygrid_proto::keyspace;
 use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
+use tonic::metadata::MetadataMap;
 
-use super::Grid;
+use super::Host;
+use crate::grid::Grid;
 
 /// How long a call waits for a node that is starting.
 const START_WAIT: Duration = Duration::from_millis(500);
 
-/// The services' way to the grid, which they are offered before it has started and after it has stopped.
+/// The services' way to the node, which they are offered before it has started and after it has stopped.
 #[derive(Clone, Default)]
-pub struct GridHandle {
-    grid: Arc<SetOnce<Arc<Grid>>>,
+pub struct HostHandle {
+    host: Arc<SetOnce<Arc<Host>>>,
     stopped: CancellationToken,
 }
 
-impl GridHandle {
-    pub fn started(&self, grid: Arc<Grid>) {
-        let _ = self.grid.set(grid);
+impl HostHandle {
+    pub fn started(&self, host: Arc<Host>) {
+        let _ = self.host.set(host);
     }
 
     pub fn stop(&self) {
         self.stopped.cancel();
     }
 
-    pub fn now(&self) -> Option<Arc<Grid>> {
-        self.grid.get().cloned()
+    pub fn now(&self) -> Option<Arc<Host>> {
+        self.host.get().cloned()
     }
 
-    pub async fn get(&self) -> Result<Arc<Grid>, Status> {
+    pub async fn get(&self) -> Result<Arc<Host>, Status> {
         if self.stopped.is_cancelled() {
             return Err(stopping());
         }
         match self.now() {
-            Some(grid) => Ok(grid),
-            None => tokio::time::timeout(START_WAIT, self.grid.wait()).await.cloned().map_err(|_| {
+            Some(host) => Ok(host),
+            None => tokio::time::timeout(START_WAIT, self.host.wait()).await.cloned().map_err(|_| {
                 Status::unavailable(
                     "the node is starting: it reads its data, or at its first start waits for the other nodes",
                 )
             }),
         }
+    }
+
+    /// The keyspace that a call names.
+    pub async fn grid(&self, metadata: &MetadataMap) -> Result<Arc<Grid>, Status> {
+        let name = keyspace::named_by(metadata.get(keyspace::HEADER).map(|name| name.as_bytes()))?;
+        self.get().await?.grid(name).await
     }
 
     /// For a call that may wait long, so that it does not keep the server from closing.
@@ -63,6 +72,6 @@ impl GridHandle {
     }
 }
 
-pub(super) fn stopping() -> Status {
+pub fn stopping() -> Status {
     Status::unavailable("the node is stopping")
 }
