@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use clap::Subcommand;
 use indicatif::ProgressBar;
-use tallygrid_client::Client;
+use tallygrid_client::{Client, DEFAULT_PATIENCE};
 use tallygrid_proto::v1::MemberState;
 
 use crate::Global;
@@ -40,20 +40,23 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
             tenants(&client, node).await?.undrain().await?;
             wait(&client, version).await?;
         }
-        Command::Remove { node } => remove(&client, node).await?,
+        Command::Remove { node } => return list(&remove(&client, &global.addr, node).await?, global).await,
         Command::Wait => wait(&client, 0).await?,
     }
     list(&client, global).await
 }
 
-/// The baskets go first, since the node stops as soon as the grid has forgotten it.
-pub async fn remove(client: &Client, node: u32) -> Result<()> {
+/// Returns a client that does not need the node. The baskets go first, since it stops once the grid has forgotten it.
+pub async fn remove(client: &Client, addresses: &[String], node: u32) -> Result<Client> {
+    let members = client.status().await?.members.into_iter().map(|member| member.address);
+    let client = &client.at(addresses.iter().cloned().chain(members), DEFAULT_PATIENCE)?;
     let tenants = tenants(client, node).await?;
     tenants.check_drain().await?;
     client.drain_node(node).await?;
     tenants.drain().await?;
     wait(client, client.remove_node(node).await?).await?;
-    tenants.forget().await
+    tenants.forget().await?;
+    Ok(client.clone())
 }
 
 async fn tenants(client: &Client, node: u32) -> Result<Tenants<'_>> {

@@ -20,7 +20,7 @@ use crate::peer::{Lane, decode_reply};
 use crate::wire::{Call, Catalog, Member, call::Body};
 
 const CHORE_INTERVAL: Duration = Duration::from_millis(100);
-const GREETING_INTERVAL: Duration = Duration::from_millis(250);
+const GREETING_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Host {
     /// Includes every change that was made before this call.
@@ -111,21 +111,23 @@ impl Host {
         }
     }
 
-    /// Finds out who is at an address that the node was started with. A node that has moved is then reached there even
-    /// if the catalog's own quorum needs it, and so cannot record the move.
+    /// Finds out who is at an address that the node was started with, until every member has been heard. A node that has
+    /// moved is then reached even if the catalog's own quorum needs it, and so cannot record the move.
     async fn find_at(&self, address: &str) -> anyhow::Result<()> {
-        while self.catalog().members.iter().all(|member| member.address != address) {
+        // Only then is another cluster at a seed sure to be a mistake, and not one that took an old seed's address.
+        let has_never_joined = || self.catalog().last_node == 1 && !self.config.seeds.is_empty();
+        while has_never_joined() || !self.catalog().members.iter().all(|member| self.is_heard(member.number)) {
             let identity = greet(&self.config, address).await.ok().flatten().and_then(|hello| hello.identity);
             if let Some((number, theirs)) = identity.and_then(|identity| Some((identity.number, identity.catalog?))) {
-                if theirs.cluster == self.catalog().cluster {
-                    return self.peers.found_at(number, address);
+                if theirs.cluster != self.catalog().cluster {
+                    let folder = self.config.data.display();
+                    let refusal = format!("{folder} belongs to another cluster than the node at {address}");
+                    ensure!(!has_never_joined(), "{refusal}. To join that one, start on an empty folder");
+                    tracing::error!("{refusal}, and stays in its own");
+                    break;
                 }
-                ensure!(
-                    !self.config.seeds.iter().any(|seed| seed == address),
-                    "{} belongs to another cluster than the node at {address}. To join that one, start on an empty folder",
-                    self.config.data.display()
-                );
-                break;
+                self.identity.learn(theirs).await?;
+                self.peers.found_at(number, address);
             }
             sleep(GREETING_INTERVAL).await;
         }

@@ -69,10 +69,15 @@ impl Host {
         metrics: Metrics,
     ) -> anyhow::Result<Arc<Self>> {
         let (number, catalog) = (identity.number(), identity.catalog());
-        let caller = Caller { cluster: catalog.cluster, number, faults: config.links.clone() };
+        let caller = Caller {
+            cluster: catalog.cluster,
+            number,
+            faults: config.links.clone(),
+            connector: config.connector.clone(),
+        };
         let host = Arc::new(Self {
             number,
-            peers: Arc::new(Peers::new(caller, config.connector.clone())),
+            peers: Arc::new(Peers::new(caller)),
             config,
             disk,
             metrics,

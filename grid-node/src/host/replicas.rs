@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use super::Host;
 use crate::grid::Grid;
 use crate::layout::{GroupId, GroupPath, number_of, placed_at};
-use crate::raft::{Group, erase_others};
+use crate::raft::{Group, claim, erase_others};
 use crate::wire::Catalog;
 
 /// How long the other founders leave a group's first election to the replica that is meant to lead it.
@@ -38,7 +38,7 @@ impl Host {
             Some(own) if own.folder != self.identity.folder => {
                 bail!("node {} has been replaced, so {} is out of date", self.number, self.config.data.display())
             }
-            Some(_) => self.peers.set_members(&catalog.members)?,
+            Some(_) => self.peers.set_members(&catalog.members),
         }
         let wanted: BTreeMap<GroupPath, u64> = catalog.replicas_on(self.number).collect();
 
@@ -67,12 +67,13 @@ impl Host {
     async fn start_replica(self: &Arc<Self>, catalog: &Catalog, path: GroupPath, id: u64) -> anyhow::Result<()> {
         let (grid, name) = (self.grids.read().get(&path.keyspace).cloned(), catalog.name_of(path));
         let cell = grid.as_ref().and_then(|grid| grid.cell(path.id)).unwrap_or_else(|| self.register.clone());
+        let founders = catalog.placement(path).map(|placement| placement.founders.clone()).unwrap_or_default();
+        let is_founding = claim(&self.disk, path, id, &founders).await?;
         let started = Group::start((path, &name), id, cell, &self.disk, self.peers.clone(), self.stopped.child_token());
         let replica = Arc::new(started.await.with_context(|| format!("cannot start {name}"))?);
         self.replicas.write().insert(path, replica.clone());
 
-        let founders = catalog.placement(path).map(|placement| placement.founders.clone()).unwrap_or_default();
-        if founders.contains(&id) {
+        if is_founding {
             self.spawn(&replica.retired, self.clone().found(replica.clone(), founders));
         }
         self.spawn(&replica.retired, self.clone().steer(replica.clone()));
@@ -82,7 +83,9 @@ impl Host {
         Ok(())
     }
 
+    /// Gives the first election to the founder that is meant to lead.
     async fn found(self: Arc<Self>, replica: Arc<Group>, founders: Vec<u64>) -> anyhow::Result<()> {
+        replica.allow_campaigns(false);
         if founders[0] == replica.raft_id {
             // A first election that finds the others without their replicas would be lost, and cost a whole timeout.
             let has_replica = |id: &u64| self.peers.version_in_effect_on(number_of(*id)) >= placed_at(*id);
@@ -92,10 +95,12 @@ impl Host {
                 }
             };
             let _ = timeout(FIRST_LEADER_WAIT / 2, others_started).await;
+            replica.campaign().await;
         } else {
             sleep(FIRST_LEADER_WAIT).await;
         }
-        replica.found(&founders).await
+        replica.allow_campaigns(true);
+        Ok(())
     }
 
     /// The first group in which this node does not have its full place yet.

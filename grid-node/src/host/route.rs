@@ -82,7 +82,8 @@ impl Host {
                 let mut holders = self.holders(group)?;
                 let is_here = self.replica(group).is_some_and(|replica| !replica.is_leaving());
                 let own = holders.iter().position(|node| is_here && *node == self.number);
-                let first = own.unwrap_or_else(|| fastrand::usize(..holders.len()));
+                // Always the same one, since only the replica that began a scan keeps its version.
+                let first = own.unwrap_or(self.number as usize % holders.len());
                 holders.rotate_left(first);
                 for node in holders {
                     match timeout(ATTEMPT_TIMEOUT + extra, self.ask(node, group, body.clone())).await {

@@ -7,13 +7,11 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
-use tallygrid_proto::transport::Channel;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Caller, FRAME_ITEMS, Failure};
-use crate::wire::peer_service_client::PeerServiceClient;
+use super::{Caller, FRAME_ITEMS, Failure, client};
 use crate::wire::{Answer, Call, Calls, answer};
 
 /// Further calls fail at once, as if the peer were down.
@@ -21,6 +19,14 @@ const QUEUED_CALLS: usize = 4096;
 /// Several pings long.
 const SILENCE: Duration = Duration::from_millis(600);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(50);
+
+/// Where a peer may be.
+pub struct Addresses {
+    /// In the catalog.
+    pub recorded: String,
+    /// Where it answered a greeting.
+    pub found: Option<String>,
+}
 
 #[derive(Default)]
 pub struct Link {
@@ -31,6 +37,8 @@ pub struct Link {
 struct State {
     /// Set while the stream is open.
     outgoing: Option<mpsc::Sender<Call>>,
+    /// Where it was last open.
+    address: String,
     last_id: u64,
     last_answer: Option<Instant>,
     /// When the present run of answers, with no silence in it, began.
@@ -64,6 +72,10 @@ impl Link {
         self.state.lock().is_heard()
     }
 
+    pub fn address(&self) -> String {
+        self.state.lock().address.clone()
+    }
+
     pub fn heard_for(&self) -> Duration {
         let state = self.state.lock();
         state.heard_since.filter(|_| state.is_heard()).map_or(Duration::ZERO, |since| since.elapsed())
@@ -95,10 +107,14 @@ impl Link {
         }
     }
 
-    pub async fn keep_open(self: Arc<Self>, mut client: PeerServiceClient<Channel>, caller: Caller, peer: u32) {
+    pub async fn keep_open(self: Arc<Self>, addresses: Arc<Mutex<Addresses>>, caller: Caller, peer: u32) {
         let mut last_refusal = String::new();
-        loop {
-            if let Err(status) = self.open(&mut client, &caller, peer).await {
+        for tries_found in [false, true].into_iter().cycle() {
+            let address = {
+                let Addresses { recorded, found } = &*addresses.lock();
+                found.as_ref().filter(|_| tries_found).unwrap_or(recorded).clone()
+            };
+            if let Err(status) = self.open(address, &caller, peer).await {
                 tracing::debug!(peer, cause = status.message(), "link closed");
                 if status.code() == tonic::Code::PermissionDenied && last_refusal != status.message() {
                     last_refusal = status.message().into();
@@ -118,7 +134,9 @@ impl Link {
     }
 
     /// Opens the stream and hands out its answers until it ends.
-    async fn open(&self, client: &mut PeerServiceClient<Channel>, caller: &Caller, peer: u32) -> Result<(), Status> {
+    async fn open(&self, address: String, caller: &Caller, peer: u32) -> Result<(), Status> {
+        // A new connection each time, since a name that stands for several nodes may have led to the wrong one.
+        let mut client = client(&caller.connector, &address).map_err(|error| Status::unavailable(error.to_string()))?;
         let (outgoing, calls) = mpsc::channel(QUEUED_CALLS);
         let frames = caller
             .faults
@@ -126,7 +144,10 @@ impl Link {
         let opening = client.link(caller.request(peer, frames)).boxed();
         let mut frames = opening.await?.into_inner();
         let _ = outgoing.try_send(Call::default()); // a ping, so that the peer is heard at once
-        self.state.lock().outgoing = Some(outgoing);
+        {
+            let mut state = self.state.lock();
+            (state.outgoing, state.address) = (Some(outgoing), address);
+        }
         while let Some(frame) = frames.message().await? {
             let mut state = self.state.lock();
             let now = Some(Instant::now());

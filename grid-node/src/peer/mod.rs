@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::{Channel, Connector};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -23,7 +23,7 @@ pub use service::Service;
 use crate::layout::GroupPath;
 use crate::wire::peer_service_client::PeerServiceClient;
 use crate::wire::{Call, Member, SnapshotPart, Vote, call::Body};
-use link::Link;
+use link::{Addresses, Link};
 
 /// The request headers that say who is calling whom.
 const CLUSTER_HEADER: &str = "tallygrid-cluster";
@@ -83,6 +83,7 @@ pub struct Caller {
     pub cluster: u64,
     pub number: u32,
     pub faults: LinkFaults,
+    pub connector: Connector,
 }
 
 impl Caller {
@@ -98,20 +99,17 @@ impl Caller {
 /// The links to every other node.
 pub struct Peers {
     caller: Caller,
-    connector: Connector,
     by_number: RwLock<BTreeMap<u32, Peer>>,
     /// Stands for the links to a node that is not a member.
     closed: Arc<Link>,
 }
 
 struct Peer {
-    /// What the catalog says of it. Its links may go to another address, where it was found.
-    member: Member,
-    address: String,
+    addresses: Arc<Mutex<Addresses>>,
     /// By lane.
     links: [Arc<Link>; 2],
     installs: Arc<Semaphore>,
-    _keeping_open: Vec<AbortOnDropHandle<()>>,
+    _keeping_open: [AbortOnDropHandle<()>; 2],
 }
 
 impl Drop for Peer {
@@ -121,44 +119,30 @@ impl Drop for Peer {
 }
 
 impl Peers {
-    pub fn new(caller: Caller, connector: Connector) -> Self {
-        Self { caller, connector, by_number: RwLock::default(), closed: Arc::default() }
+    pub fn new(caller: Caller) -> Self {
+        Self { caller, by_number: RwLock::default(), closed: Arc::default() }
     }
 
     /// Keeps links open to these nodes, and to no others.
-    pub fn set_members(&self, members: &[Member]) -> anyhow::Result<()> {
+    pub fn set_members(&self, members: &[Member]) {
         let mut peers = self.by_number.write();
         peers.retain(|number, _| members.iter().any(|member| member.number == *number));
-        for member in members.iter().filter(|member| member.number != self.caller.number) {
-            match peers.get_mut(&member.number) {
-                Some(peer) if [&peer.member.address, &peer.address].contains(&&member.address) => {
-                    peer.member = member.clone()
-                }
-                _ => drop(peers.insert(member.number, self.link_to(member.clone(), &member.address)?)),
-            }
+        for Member { number, address, .. } in members.iter().filter(|member| member.number != self.caller.number) {
+            let peer = peers.entry(*number).or_insert_with(|| self.link_to(*number, address));
+            peer.addresses.lock().recorded.clone_from(address);
         }
-        Ok(())
     }
 
-    /// Moves a node's links to the address at which it has answered.
-    pub fn found_at(&self, node: u32, address: &str) -> anyhow::Result<()> {
-        if let Some(peer) =
-            self.by_number.write().get_mut(&node).filter(|peer| !peer.links[Lane::Control as usize].is_heard())
-        {
-            *peer = self.link_to(peer.member.clone(), address)?;
-        }
-        Ok(())
+    pub fn found_at(&self, node: u32, address: &str) {
+        self.by_number.read().get(&node).inspect(|peer| peer.addresses.lock().found = Some(address.into()));
     }
 
-    fn link_to(&self, member: Member, address: &str) -> anyhow::Result<Peer> {
+    fn link_to(&self, node: u32, address: &str) -> Peer {
+        let addresses = Arc::new(Mutex::new(Addresses { recorded: address.into(), found: None }));
         let links: [Arc<Link>; 2] = Default::default();
-        let keep_open = |link: &Arc<Link>| {
-            let task = link.clone().keep_open(client(&self.connector, address)?, self.caller.clone(), member.number);
-            Ok(AbortOnDropHandle::new(tokio::spawn(task)))
-        };
-        let _keeping_open = links.iter().map(keep_open).collect::<anyhow::Result<_>>()?;
-        let installs = Arc::new(Semaphore::new(INSTALLS_AT_ONCE));
-        Ok(Peer { member, address: address.into(), links, installs, _keeping_open })
+        let keep_open = |link: Arc<Link>| tokio::spawn(link.keep_open(addresses.clone(), self.caller.clone(), node));
+        let _keeping_open = links.clone().map(keep_open).map(AbortOnDropHandle::new);
+        Peer { addresses, links, installs: Arc::new(Semaphore::new(INSTALLS_AT_ONCE)), _keeping_open }
     }
 
     fn link(&self, node: u32, lane: Lane) -> Arc<Link> {
@@ -221,8 +205,8 @@ impl Peers {
     /// Sends a snapshot on a connection of its own, whose keepalive notices a peer that has gone.
     pub async fn install(&self, node: u32, parts: mpsc::Receiver<SnapshotPart>) -> Result<Vote, Status> {
         let parts = self.caller.faults.until_blocked(node, ReceiverStream::new(parts));
-        let client = self.by_number.read().get(&node).and_then(|peer| client(&self.connector, &peer.address).ok());
-        let mut client = client.ok_or_else(|| Status::unavailable(format!("node {node} is not a member")))?;
+        let client = client(&self.caller.connector, &self.link(node, Lane::Bulk).address());
+        let mut client = client.map_err(|_| Status::unavailable(format!("node {node} has not been reached")))?;
         Ok(client.install(self.caller.request(node, parts)).await?.into_inner())
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
-use openraft::errors::{InitializeError, RaftError};
 use openraft::metrics::RaftServerMetrics;
 use openraft::raft::TransferLeaderRequest;
 use openraft::{Config, LogIdOptionExt, LogIndexOptionExt, RaftMetrics, ReadPolicy, SnapshotPolicy};
@@ -22,7 +21,7 @@ use super::log_store::LogStore;
 use super::network::Network;
 use super::pace::Pace;
 use super::state_machine::StateMachine;
-use super::{Cell, Checkpoint, Command, Machine, Meta, Raft, Snapshot, Types, owners};
+use super::{Cell, Checkpoint, Command, Machine, Meta, Raft, Snapshot, Types};
 use crate::disk::{Disk, blocking};
 use crate::layout::{GroupPath, number_of};
 use crate::peer::{Failure, Peers};
@@ -85,7 +84,6 @@ impl Group {
         peers: Arc<Peers>,
         retired: CancellationToken,
     ) -> anyhow::Result<Self> {
-        owners::claim(disk, path, raft_id).await?;
         let (checkpoint, machine_users) = (Checkpoint::new(path, disk.state.clone()), TaskTracker::new());
         let machine = StateMachine::open(name, cell.clone(), checkpoint.clone(), &machine_users).await?;
         let pace = Arc::<Pace>::default();
@@ -96,14 +94,14 @@ impl Group {
         Ok(Self { path, name, raft_id, checkpoint, retired, raft, cell, pace, is_leaving, machine_users })
     }
 
-    /// Writes the group's first membership and campaigns, unless the group has begun already.
-    pub async fn found(&self, founders: &[u64]) -> anyhow::Result<()> {
-        let membership = super::Membership::new_with_defaults(vec![founders.iter().copied().collect()], []);
-        match self.raft.initialize(membership).await {
-            Ok(()) | Err(RaftError::APIError(InitializeError::NotAllowed(_))) => Ok(()),
-            Err(_) if self.retired.is_cancelled() => Ok(()),
-            Err(error) => Err(error.into()),
-        }
+    /// Keeps this replica from campaigning by its own timer, or lets it again.
+    pub fn allow_campaigns(&self, is_allowed: bool) {
+        self.raft.runtime_config().elect(is_allowed);
+    }
+
+    /// Campaigns now, unless the group has a leader.
+    pub async fn campaign(&self) {
+        let _ = self.raft.trigger().elect(true).await;
     }
 
     /// The number of the node that this replica takes for the leader.

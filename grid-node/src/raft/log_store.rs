@@ -13,7 +13,7 @@ use openraft::{LogIdOptionExt, LogState, RaftLogReader};
 use parking_lot::Mutex;
 use prost::Message;
 
-use super::{Entry, LogId, Types, Vote, weight};
+use super::{Entry, LogId, Membership, Types, Vote, weight};
 use crate::bounded::up_to;
 use crate::disk::{Disk, Edits, blocking, decode};
 use crate::layout::GroupPath;
@@ -99,6 +99,12 @@ fn key(group: GroupPath, kind: u8, index: u64) -> [u8; 13] {
     key[1..5].copy_from_slice(&group.code().to_be_bytes());
     key[5..].copy_from_slice(&index.to_be_bytes());
     key
+}
+
+/// Writes the first entry of a group's log.
+pub fn begin(group: GroupPath, members: &Membership, edits: &mut Edits) {
+    let payload = Some(wire::entry::Payload::Membership(members.into()));
+    edits.put(key(group, ENTRY, 0), wire::Entry { id: Some(wire::LogId::default()), payload }.encode_to_vec());
 }
 
 /// Deletes all that a group has in the log database.

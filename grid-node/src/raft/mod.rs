@@ -23,7 +23,7 @@ use bytes::Bytes;
 pub use checkpoint::{Changes, Checkpoint, Snapshot};
 pub use group::Group;
 pub use machine::{Cell, Machine};
-pub use owners::erase_others;
+pub use owners::{claim, erase_others};
 pub use upkeep::keep_up;
 
 openraft::declare_raft_types!(pub Types: D = Command, R = Bytes, Node = openraft::EmptyNode);

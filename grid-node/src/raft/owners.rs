@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use super::{Checkpoint, log_store};
+use super::{Checkpoint, Membership, log_store};
 use crate::disk::{Disk, Edits, blocking, damaged, trailing_number};
 use crate::layout::GroupPath;
 
@@ -14,9 +14,23 @@ fn key(group: GroupPath) -> Vec<u8> {
     [&[OWNER][..], &group.code().to_be_bytes()].concat()
 }
 
-/// Comes before a replica writes anything else.
-pub async fn claim(disk: &Disk, group: GroupPath, replica: u64) -> io::Result<()> {
-    disk.log_writer.write(move |edits| edits.put(key(group), replica.to_be_bytes())).await
+/// Comes before a replica writes anything else. Returns whether it is a founder that is starting for the first time.
+///
+/// Every founder's log begins with the same membership. Were that left to openraft's `initialize`, a founder that had
+/// voted before it got there would have no members, and could never campaign if its leader were then lost.
+pub async fn claim(disk: &Disk, group: GroupPath, replica: u64, founders: &[u64]) -> io::Result<bool> {
+    if disk.log.get(&key(group))?.is_some() {
+        return Ok(false);
+    }
+    let members = founders
+        .contains(&replica)
+        .then(|| Membership::new_with_defaults(vec![founders.iter().copied().collect()], []));
+    let is_founder = members.is_some();
+    let claim = move |edits: &mut Edits| {
+        edits.put(key(group), replica.to_be_bytes());
+        members.inspect(|members| log_store::begin(group, members, edits));
+    };
+    disk.log_writer.write(claim).await.map(|()| is_founder)
 }
 
 /// Erases the log, vote and checkpoint of every replica but these. None of the others may be running.

@@ -41,8 +41,12 @@ async fn members(cluster: &Cluster) -> Result<Vec<u32>> {
 
 /// A node that the local cluster does not manage.
 fn node(args: &[&str], data: &std::path::Path) -> Result<Child> {
+    node_at("127.0.0.1:0", args, data)
+}
+
+fn node_at(address: &str, args: &[&str], data: &std::path::Path) -> Result<Child> {
     let mut command = Command::new(binary());
-    command.args(["node", "--listen", "127.0.0.1:0"]).args(args).arg("--data").arg(data);
+    command.args(["node", "--listen", address]).args(args).arg("--data").arg(data);
     Ok(command.stderr(Stdio::piped()).kill_on_drop(true).spawn()?)
 }
 
@@ -125,6 +129,59 @@ async fn a_drained_node_holds_nothing_still_serves_and_gets_its_share_back() -> 
         assert_eq!(watch.next().await?.increments[0].delta, delta);
     }
     Ok(())
+}
+
+#[tokio::test]
+async fn a_node_is_removed_through_its_own_address_with_its_basket_server() -> Result<()> {
+    let cluster = cluster(3).start().await?;
+    cluster.expect_to_leave(1, true)?;
+    cluster.run(&["nodes", "remove", "1", "--addr", cluster.address(1)]).await?;
+    cluster.wait_for_moves().await?;
+    let servers = cluster.run(&["baskets", "servers"]).await?;
+    assert!(servers.contains("node-2") && !servers.contains("node-1"), "{servers}");
+
+    // Another cluster at an address that the nodes were once given does not stop them.
+    let (folder, old_address) = (tempfile::tempdir()?, cluster.node_addresses().next().unwrap());
+    let _stranger = node_at(old_address, &[], folder.path())?;
+    cluster.down().await?;
+    let seeds = ["--join", old_address];
+    let _second = node_at(cluster.address(2), &seeds, &cluster.data_folder(2))?;
+    let _third = node_at(cluster.address(3), &seeds, &cluster.data_folder(3))?;
+    write(&cluster.client(), 1).await
+}
+
+#[tokio::test]
+async fn nodes_that_trade_addresses_find_each_other() -> Result<()> {
+    let cluster = cluster(3).grid_only().start().await?;
+    write(&cluster.client(), 9).await?;
+    cluster.down().await?;
+    let mut addresses = cluster.addresses();
+    addresses.rotate_left(1);
+    let start = |(number, address): (u32, &String)| {
+        node_at(
+            address,
+            &["--members", &addresses.join(","), "--number", &number.to_string()],
+            &cluster.data_folder(number),
+        )
+    };
+    let _nodes = (1..).zip(&addresses).map(start).collect::<Result<Vec<_>>>()?;
+    let recorded =
+        async || Some(cluster.client().status().await.ok()?.members.into_iter().map(|member| member.address));
+    eventually("the catalog has the new addresses", async || {
+        recorded().await.is_some_and(|now| now.eq(addresses.clone()))
+    })
+    .await;
+    assert_eq!(written(&cluster.client()).await?, (9, 1));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_keyspace_begins_without_the_node_that_was_to_lead_it() -> Result<()> {
+    let cluster = cluster(3).grid_only().start().await?;
+    let client = Client::new([cluster.address(1)])?;
+    cluster.kill(2).await?;
+    assert_eq!(client.create_keyspace("east", None, None).await?.sequencer_nodes[0], 2);
+    write(&client.in_keyspace("east"), 1).await
 }
 
 #[tokio::test]
