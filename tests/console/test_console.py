@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
@@ -47,7 +48,9 @@ browser: Browser
 def setUpModule() -> None:
     global browser
     playwright = unittest.enterModuleContext(sync_playwright())
-    browser = playwright.chromium.launch(executable_path=shutil.which("chromium-headless-shell"))
+    # Another site's name, pointed at this machine.
+    rebinding = "--host-resolver-rules=MAP other.test 127.0.0.1"
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium-headless-shell"), args=[rebinding])
     unittest.addModuleCleanup(browser.close)
     expect.set_options(timeout=PATIENCE_MS)
 
@@ -66,14 +69,16 @@ def server(*arguments: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as data:
         command = [BINARY, *arguments, "--listen", address, "--data", data, "--stop-with-stdin"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            while subprocess.run([BINARY, "status", "--addr", address], capture_output=True, check=False).returncode:
+            security = [argument for argument in arguments if argument.startswith("--security=")]
+            status = [BINARY, "status", "--addr", address, *security]
+            while subprocess.run(status, capture_output=True, check=False).returncode:
                 assert process.poll() is None, f"{command} has ended"
             yield address
 
 
 class ConsoleTest(unittest.TestCase):
-    def new_page(self) -> Page:
-        page = browser.new_page(viewport={"width": 1600, "height": 900})
+    def new_page(self, **options: Any) -> Page:
+        page = browser.new_page(viewport={"width": 1600, "height": 900}, **options)
         page.set_default_timeout(PATIENCE_MS)
         self.addCleanup(page.close)
         return page
@@ -141,7 +146,7 @@ class OnACluster(ConsoleTest):
             expect(page.locator(f"[data-node='{leader}']")).to_contain_text("silent")
             expect(sequencer_leader(page)).to_have_attribute("data-node", re.compile(f"[^{leader}]"))
             expect(page.locator("#events")).to_contain_text("took over sequencer")
-            expect(page.locator("#figure-groups")).to_have_text("13 / 13")
+            expect(page.locator("#figure-groups")).to_have_text("14 / 14")
             expect(page.locator("#figure-servers")).to_have_text("2 / 3")
             expect(page.locator("#stages tbody tr").first).to_contain_text("ingest ×2")
             page.get_by_role("link", name="year").click()
@@ -158,7 +163,7 @@ class OnACluster(ConsoleTest):
         expect(page.locator("#verdict")).to_have_text("All is well")
         self.cluster.do("kill", "2")
         self.cluster.do("kill", "3")
-        expect(page.locator("#verdict")).to_contain_text("13 groups without a leader")
+        expect(page.locator("#verdict")).to_contain_text("14 groups without a leader")
         self.cluster.do("kill", "1")
         expect(page.locator("#verdict")).to_have_text("No contact")
         expect(page.locator("#lost a").first).to_have_attribute("href", f"http://{self.cluster.addresses[1]}/")
@@ -185,7 +190,7 @@ class OnACluster(ConsoleTest):
     def test_a_page_of_another_origin_can_neither_read_nor_frame_it(self) -> None:
         site = Path(self.enterContext(tempfile.TemporaryDirectory()))
         (site / "index.html").write_text("<h1>Another site</h1>")
-        (site / "own.js").write_text("")
+        (site / "own.js").write_text("// readable")
         handler = partial(http.server.SimpleHTTPRequestHandler, directory=str(site))
         other = self.enterContext(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler))
         threading.Thread(target=other.serve_forever).start()
@@ -193,12 +198,12 @@ class OnACluster(ConsoleTest):
         page, console = self.new_page(), f"http://{self.cluster.addresses[0]}"
         page.goto(f"http://127.0.0.1:{other.server_port}/")
 
-        can_fetch = "([url, mode]) => fetch(url, {mode}).then(() => true, () => false)"
+        read = "([url, mode]) => fetch(url, {mode}).then((answer) => answer.text(), () => '')"
         can_embed = """([tag, src]) => new Promise((done) => document.body.append(
             Object.assign(document.createElement(tag), {src, onload: () => done(true), onerror: () => done(false)})))"""
         for mode in ["cors", "no-cors"]:
-            self.assertTrue(page.evaluate(can_fetch, ["/own.js", mode]))
-            self.assertFalse(page.evaluate(can_fetch, [f"{console}/console/totals.json", mode]), mode)
+            self.assertTrue(page.evaluate(read, ["/own.js", mode]))
+            self.assertFalse(page.evaluate(read, [f"{console}/console/totals.json", mode]), mode)
         self.assertTrue(page.evaluate(can_embed, ["script", "/own.js"]))
         self.assertFalse(page.evaluate(can_embed, ["script", f"{console}/console/main.js"]))
         for source in ["/", f"{console}/"]:
@@ -214,7 +219,7 @@ class OnACluster(ConsoleTest):
         self.assertEqual(request.get(f"{totals}?member={'x' * 5000}").status, 414)
 
 
-class OnABareNode(ConsoleTest):
+class OnSeparateServers(ConsoleTest):
     def test_it_says_what_is_missing_and_finds_a_pipeline_that_starts_elsewhere(self) -> None:
         node = self.enterContext(server("node"))
         page = self.open(node)
@@ -228,6 +233,38 @@ class OnABareNode(ConsoleTest):
                 expect(shown.locator("#stages tbody")).to_contain_text("ingest ×1")
                 expect(shown.locator("#figure-nodes")).to_have_text("1 / 1")
         expect(page.locator("#verdict")).to_have_text("Stage ingest is not running")
+
+    def test_zones_keyspaces_and_a_draining_node_show(self) -> None:
+        first = self.enterContext(server("node", "--zone=west"))
+        page = self.open(first)
+        expect(page.locator("[data-node]")).to_contain_text(["west"])
+        for zone in ["east", "north", "south"]:
+            self.enterContext(server("node", f"--join={first}", f"--zone={zone}"))
+        expect(page.locator("[data-node]")).to_contain_text(["west", "east", "north", "south"])
+        output(BINARY, f"--addr={first}", "keyspaces", "create", "water", "--shards=2", "--partitions=1")
+        page.get_by_role("link", name="water").click()
+        expect(page.locator(".leader[data-group^='water/']")).to_have_count(4)
+        output(BINARY, f"--addr={first}", "nodes", "drain", "4")
+        expect(page.locator("[data-node='4']")).to_contain_text("draining")
+        expect(page.locator("[data-node='4'] .replica:not(.none)")).to_have_count(0)
+
+    def test_it_is_not_served_under_the_name_of_another_site(self) -> None:
+        port = self.enterContext(server("node")).split(":")[1]
+        for host, is_served in [("localhost", True), ("other.test", False)]:
+            answer = self.new_page().goto(f"http://{host}:{port}/console/nodes.json")
+            self.assertEqual(answer and answer.ok, is_served, host)
+
+    def test_under_tls_it_takes_a_read_token_as_the_password(self) -> None:
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        output(BINARY, "security", "init", f"--dir={folder}", "one")
+        url = f"https://{self.enterContext(server('up', f'--security={folder}/nodes/one'))}/"
+        self.assertEqual(self.new_page(ignore_https_errors=True).request.get(f"{url}console/nodes.json").status, 401)
+        login = {"username": "wall", "password": (folder / "clients/read.token").read_text().strip()}
+        page = self.new_page(ignore_https_errors=True, http_credentials=login)
+        page.goto(url)
+        expect(page.locator("#figure-servers")).to_have_text("1 / 1")
+        expect(page.locator("#totals .empty p")).to_have_text("No totals yet")
+        expect(page.locator("#verdict")).to_have_text("All is well")
 
 
 def sequencer_leader(page: Page) -> Locator:

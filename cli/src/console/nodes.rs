@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use serde_json::{Value, json};
-use tallygrid_proto::v1::{Member, Replica, StatusResponse};
+use tallygrid_proto::v1::{Member, MemberState, Replica, StatusResponse};
 
 use super::View;
 use super::reach::{Reach, promptly};
@@ -23,7 +23,7 @@ pub async fn survey(reach: Arc<Reach>, _: View) -> Result<Value> {
     let answers = join_all(members.iter().map(ask)).await;
     let statuses: Vec<&StatusResponse> = answers.iter().flatten().collect();
     // If nobody answers, the next survey starts from the grid's client again.
-    let best_informed = statuses.iter().max_by_key(|status| status.ready);
+    let best_informed = statuses.iter().copied().max_by_key(|status| status.catalog_version);
     *reach.members.lock() = best_informed.map(|status| status.members.clone()).unwrap_or_default();
 
     let nodes: Vec<_> = members.iter().zip(&answers).map(|(member, answer)| node(member, answer)).collect();
@@ -34,7 +34,13 @@ pub async fn survey(reach: Arc<Reach>, _: View) -> Result<Value> {
         }
     }
     let groups: Vec<_> = groups.iter().map(|(name, replicas)| group(name, replicas)).collect();
-    Ok(json!({"server": reach.address, "keyspace": reach.grid.keyspace(), "nodes": nodes, "groups": groups}))
+    Ok(json!({
+        "server": reach.address,
+        "keyspace": reach.grid.keyspace(),
+        "moving_groups": best_informed.map(|status| status.moving_groups),
+        "nodes": nodes,
+        "groups": groups,
+    }))
 }
 
 fn node(member: &Member, answer: &Result<StatusResponse>) -> Value {
@@ -43,7 +49,13 @@ fn node(member: &Member, answer: &Result<StatusResponse>) -> Value {
         Ok(status) => ("not ready", status.reason.clone()),
         Err(error) => ("silent", error.to_string()),
     };
-    json!({"node": member.node, "address": member.address, "health": health, "reason": reason})
+    let state = match member.state() {
+        MemberState::Unspecified | MemberState::Active => None,
+        MemberState::Draining => Some("draining"),
+        MemberState::Leaving => Some("leaving"),
+    };
+    let Member { node, address, zone, .. } = member;
+    json!({"node": node, "address": address, "zone": zone, "state": state, "health": health, "reason": reason})
 }
 
 fn group(name: &str, replicas: &Replicas) -> Value {
@@ -53,7 +65,7 @@ fn group(name: &str, replicas: &Replicas) -> Value {
         (node.to_string(), json!({"follows": replica.leader, "behind": front - replica.applied}))
     };
     json!({
-        "keyspace": "default",
+        "keyspace": newest.map(|replica| &replica.keyspace),
         "name": name,
         "leader": leader(replicas),
         "term": newest.map(|replica| replica.term),

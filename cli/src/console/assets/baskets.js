@@ -16,7 +16,7 @@ function describe(server, fullest) {
   ];
   const basket = ({ id, state, rows }) => h(`i.${state}`, { title: `${id}: ${state}, ${plural(rows, "row")}`, style: { flexGrow: rows || 1 } });
   return h("div.server",
-    h("p", { title: server.store }, h("b", name(server.name)), state, server.group && badge("info", name(server.group)), h("small", facts.filter(Boolean).join(" · "))),
+    h("p", { title: server.store }, h("b", name(server.name)), state, server.group !== "" && badge("info", name(server.group)), h("small", facts.filter(Boolean).join(" · "))),
     h("div.copies", { style: { width: `${isAway(server) || !fullest ? 100 : (100 * rowsOf(server)) / fullest}%` } }, server.baskets.map(basket)));
 }
 
