@@ -43,7 +43,7 @@ impl<'a> Tenants<'a> {
     pub async fn drain(&self) -> Result<()> {
         self.each(false, |tenant| tenant.drain(false)).await?;
         let spinner = ProgressBar::new_spinner();
-        loop {
+        while !self.servers.is_empty() {
             let sharding = describe(self.client).await?;
             let is_waited_for = |server| self.servers.iter().any(|tenant| tenant.name == server && !tenant.is_away);
             match show::views(&sharding).iter().filter(|view| is_waited_for(&*view.copy.server)).count() {
