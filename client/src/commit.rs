@@ -8,14 +8,15 @@ use bytes::Bytes;
 use tallygrid_proto::EncodedBatches;
 use tallygrid_proto::limits::BATCH_BYTES;
 use tallygrid_proto::transport::{is_transient, transfer_time};
-use tallygrid_proto::v1::{CommitStreamResponse, OpenSessionRequest};
+use tallygrid_proto::v1::{CommitStreamResponse, OpenSessionRequest, Reason};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
 use crate::nodes::{ATTEMPT_TIMEOUT, Nodes, Retry, grid, no_answer};
-use crate::{Batch, Error};
+use crate::read::total;
+use crate::{Batch, Client, Error};
 
 /// Callers past this many wait their turn.
 const QUEUED_BATCHES: usize = 4096;
@@ -32,7 +33,25 @@ const SILENCE: Duration = Duration::from_secs(3);
 /// The most that a request id adds to a batch.
 const ID_BYTES: usize = 22;
 
-type Reply = oneshot::Sender<Result<u64, Error>>;
+/// A batch's version, and any totals that it returned.
+type Committed = (u64, Vec<String>);
+type Reply = oneshot::Sender<Result<Committed, Error>>;
+
+impl Client {
+    /// As [`Client::commit`], and also returns the totals of `counters` as they stand just after the batch.
+    ///
+    /// They are `None` if the batch had to be sent again so late that the grid has forgotten them. It was applied, once.
+    pub async fn commit_returning<K: AsRef<str>>(
+        &self,
+        mut batch: Batch,
+        counters: &[K],
+    ) -> Result<(u64, Option<Vec<i128>>), Error> {
+        counters.iter().for_each(|key| _ = batch.return_counter(key.as_ref()));
+        let (version, totals) = self.committer.commit(batch).await?;
+        let totals: Option<Vec<i128>> = totals.iter().map(|text| total(text).ok()).collect();
+        Ok((version, totals.filter(|totals| totals.len() == counters.len())))
+    }
+}
 
 #[derive(Clone)]
 pub struct Committer {
@@ -54,18 +73,17 @@ impl Committer {
             in_flight: VecDeque::new(),
             last_heard: Instant::now(),
             retry: Retry::new(),
+            advised_pause: None,
             leader: None,
         };
         tokio::spawn(pipeline.run());
         Self { queue }
     }
 
-    pub async fn commit(&self, batch: Batch) -> Result<u64, Error> {
+    pub async fn commit(&self, batch: Batch) -> Result<Committed, Error> {
         if batch.encoded_len() + ID_BYTES > BATCH_BYTES {
-            return Err(Error::invalid(format!(
-                "a batch of {} bytes is over the limit of {BATCH_BYTES}",
-                batch.encoded_len()
-            )));
+            let message = format!("a batch of {} bytes is over the limit of {BATCH_BYTES}", batch.encoded_len());
+            return Err(Reason::RequestTooLarge.status(message).into());
         }
         let stopped = || Error::Unknown("the client's runtime has stopped".into());
         let (reply, outcome) = oneshot::channel();
@@ -78,6 +96,8 @@ impl Committer {
 struct Message {
     session: u64,
     first_sent: Instant,
+    /// It has been on a stream, so it may have been applied.
+    has_left: bool,
     batches: Vec<Bytes>,
     replies: Vec<Reply>,
 }
@@ -102,6 +122,8 @@ struct Pipeline {
     in_flight: VecDeque<Message>,
     last_heard: Instant,
     retry: Retry,
+    /// How long the node said to wait before sending `unsent`.
+    advised_pause: Option<Duration>,
     /// A better node to send to, once nothing is in flight.
     leader: Option<usize>,
 }
@@ -117,7 +139,10 @@ impl Pipeline {
                     self.call = None;
                 }
                 if !self.unsent.is_empty() {
-                    self.retry.pause().await;
+                    match self.advised_pause.take() {
+                        Some(pause) => sleep(pause.mul_f32(1.0 + fastrand::f32() / 2.0)).await,
+                        None => self.retry.pause().await,
+                    }
                     self.send_unsent().await;
                     continue;
                 }
@@ -200,7 +225,7 @@ impl Pipeline {
                 (Bytes::from(batch.into_request(session, self.last_sequence)), reply)
             })
             .unzip();
-        self.unsent.push_back(Message { session, first_sent: Instant::now(), batches, replies });
+        self.unsent.push_back(Message { session, first_sent: Instant::now(), has_left: false, batches, replies });
         self.send_unsent().await;
     }
 
@@ -228,7 +253,7 @@ impl Pipeline {
         for message in self.unsent.drain(..) {
             // The channel has room for all that may be in flight, and a closed one shows as the end of the responses.
             let _ = call.requests.try_send(EncodedBatches { batches: message.batches.clone() });
-            self.in_flight.push_back(message);
+            self.in_flight.push_back(Message { has_left: true, ..message });
         }
     }
 
@@ -241,10 +266,10 @@ impl Pipeline {
         let mut cause = None;
         for ((batch, reply), outcome) in message.batches.into_iter().zip(message.replies).zip(response.outcomes) {
             if outcome.code == Code::Ok as i32 {
-                let _ = reply.send(Ok(outcome.version));
+                let _ = reply.send(Ok((outcome.version, outcome.totals)));
                 continue;
             }
-            let status = Status::new(outcome.code.into(), outcome.message);
+            let status = Status::from(outcome);
             if is_transient(&status) {
                 again.batches.push(batch);
                 again.replies.push(reply);
@@ -274,7 +299,7 @@ impl Pipeline {
 
     fn fail_over(&mut self, status: &Status) {
         tracing::debug!(%status, "the commit stream broke");
-        if let Some(call) = self.call.take() {
+        if let Some(call) = self.call.take().filter(|_| status.code() != Code::ResourceExhausted) {
             self.nodes.failed(call.node);
         }
         self.leader = None;
@@ -283,11 +308,12 @@ impl Pipeline {
     }
 
     fn send_again(&mut self, message: Message, cause: &Status) {
-        if message.first_sent.elapsed() < self.nodes.patience {
-            self.unsent.push_back(message);
-        } else {
-            message.replies.into_iter().for_each(|reply| drop(reply.send(Err(Error::Unknown(cause.message().into())))));
+        if is_transient(cause) && message.first_sent.elapsed() < self.nodes.patience {
+            self.advised_pause = Reason::of(cause).retry_after();
+            return self.unsent.push_back(message);
         }
+        let error = if message.has_left { Error::Unknown(cause.message().into()) } else { cause.clone().into() };
+        message.replies.into_iter().for_each(|reply| drop(reply.send(Err(error.clone()))));
     }
 }
 

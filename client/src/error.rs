@@ -1,4 +1,5 @@
 use tallygrid_proto::transport::is_transient;
+use tallygrid_proto::v1::Reason;
 use tonic::{Code, Status};
 
 /// Why a call failed.
@@ -16,6 +17,16 @@ pub enum Error {
     /// A guarded key has changed. Read again.
     #[error("{0}")]
     GuardFailed(String),
+    /// A condition on a key's contents does not hold.
+    #[error("{0}")]
+    ConditionFailed(String),
+    /// A node is at its memory limit, and the batch was not applied. Commit it again once there is room.
+    #[error("{0}")]
+    Full(String),
+    /// A node had as many reads, scans or watches as it takes, for as long as the client's patience lasted. It is
+    /// safe to try again.
+    #[error("{0}")]
+    Overloaded(String),
     /// The version or offset is no longer kept. Read again.
     #[error("{0}")]
     TooOld(String),
@@ -30,6 +41,11 @@ impl Error {
         matches!(self, Self::Unknown(_))
     }
 
+    /// Why the request was refused, where the grid has a stable name for that.
+    pub fn reason(&self) -> Reason {
+        Reason::of(&self.clone().into())
+    }
+
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::Refused(Status::invalid_argument(message))
     }
@@ -37,9 +53,12 @@ impl Error {
 
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        match status.code() {
-            Code::Aborted => Self::GuardFailed(status.message().into()),
-            Code::OutOfRange => Self::TooOld(status.message().into()),
+        match (status.code(), Reason::of(&status)) {
+            (_, Reason::ConditionFailed) => Self::ConditionFailed(status.message().into()),
+            (_, Reason::MemoryFull) => Self::Full(status.message().into()),
+            (_, Reason::TooManyReads | Reason::TooManyWatches) => Self::Overloaded(status.message().into()),
+            (Code::Aborted, _) => Self::GuardFailed(status.message().into()),
+            (Code::OutOfRange, _) => Self::TooOld(status.message().into()),
             _ if is_transient(&status) => Self::Unavailable(status.message().into()),
             _ => Self::Refused(status),
         }
@@ -51,8 +70,11 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         match error {
             Error::NoServer(_) | Error::Unavailable(_) | Error::Unknown(_) => Self::unavailable(error.to_string()),
-            Error::GuardFailed(message) => Self::aborted(message),
-            Error::TooOld(message) => Self::out_of_range(message),
+            Error::GuardFailed(message) => Reason::GuardFailed.status(message),
+            Error::ConditionFailed(message) => Reason::ConditionFailed.status(message),
+            Error::Full(message) => Reason::MemoryFull.status(message),
+            Error::Overloaded(message) => Reason::Overloaded.status(message),
+            Error::TooOld(message) => Reason::VersionTooOld.status(message),
             Error::Refused(status) => status,
         }
     }

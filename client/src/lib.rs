@@ -32,7 +32,7 @@ use tallygrid_proto::v1::cluster_service_client::ClusterServiceClient;
 use tallygrid_proto::v1::{StatusRequest, StatusResponse};
 use tonic::Status;
 
-pub use batch::Batch;
+pub use batch::{Batch, Expiry};
 pub use error::Error;
 pub use read::{KeyRange, Scan, Snapshot};
 pub use stream::Partition;
@@ -103,7 +103,7 @@ impl Client {
     /// Nothing was applied if this fails, unless the error [`is_unknown`](Error::is_unknown). Dropping the future also
     /// leaves the outcome unknown.
     pub async fn commit(&self, batch: Batch) -> Result<u64, Error> {
-        self.committer.commit(batch).await
+        Ok(self.committer.commit(batch).await?.0)
     }
 
     /// The view of the first node that answers.

@@ -1,5 +1,5 @@
 use bytes::Bytes;
-use tallygrid_proto::v1::{Counter, Kind, ReadRequest, ScanRequest, ScanResponse};
+use tallygrid_proto::v1::{Kind, ReadRequest, ScanRequest, ScanResponse};
 use tokio::time::timeout;
 use tonic::{Response, Status, Streaming};
 
@@ -13,6 +13,10 @@ pub struct Snapshot {
     pub values: Vec<Option<Bytes>>,
     /// `None` if nothing has been added to the counter.
     pub counters: Vec<Option<i128>>,
+    /// When each value expires, in milliseconds since 1970 UTC.
+    pub value_deadlines: Vec<Option<u64>>,
+    /// When each counter expires.
+    pub counter_deadlines: Vec<Option<u64>>,
 }
 
 /// The keys that start with `prefix`, from `start` and before `end`. An empty bound is no bound.
@@ -36,14 +40,21 @@ pub struct Scan<T> {
     pub version: u64,
     first: Option<ScanResponse>,
     rest: Streaming<ScanResponse>,
-    rows: fn(ScanResponse) -> Result<Rows<T>, Error>,
+    rows: fn(ScanResponse) -> Result<TimedRows<T>, Error>,
 }
 
 type Rows<T> = Vec<(String, T)>;
+type TimedRows<T> = Vec<(String, T, Option<u64>)>;
 
 impl<T> Scan<T> {
     /// The next keys in order, or `None` at the end. After an error, start a new scan.
     pub async fn next_page(&mut self) -> Result<Option<Rows<T>>, Error> {
+        let page = self.next_page_with_deadlines().await?;
+        Ok(page.map(|rows| rows.into_iter().map(|(key, content, _)| (key, content)).collect()))
+    }
+
+    /// As [`Scan::next_page`], with when each key expires, in milliseconds since 1970 UTC.
+    pub async fn next_page_with_deadlines(&mut self) -> Result<Option<TimedRows<T>>, Error> {
         let page = match self.first.take() {
             Some(page) => Some(page),
             None => timeout(ATTEMPT_TIMEOUT, self.rest.message()).await.map_err(|_| no_answer())??,
@@ -69,10 +80,13 @@ impl Client {
             async { grid(channel).read(request).await }
         };
         let response = self.call(read).await?;
-        let counters = response.counters.iter().map(|counter| counter.exists.then(|| total(counter)).transpose());
+        let counters =
+            response.counters.iter().map(|counter| counter.exists.then(|| total(&counter.total)).transpose());
         Ok(Snapshot {
             version: response.version,
             counters: counters.collect::<Result<_, _>>()?,
+            value_deadlines: response.values.iter().map(|value| deadline(value.expires_unix_ms)).collect(),
+            counter_deadlines: response.counters.iter().map(|counter| deadline(counter.expires_unix_ms)).collect(),
             values: response.values.into_iter().map(|value| value.value).collect(),
         })
     }
@@ -86,15 +100,23 @@ impl Client {
     /// Lists values page by page, for a range that may not fit in memory.
     pub async fn scan_values(&self, range: &KeyRange) -> Result<Scan<Bytes>, Error> {
         let rows = |page: ScanResponse| {
-            Ok(page.values.into_iter().map(|row| (row.key, row.value.unwrap_or_default())).collect())
+            Ok(page
+                .values
+                .into_iter()
+                .map(|row| (row.key, row.value.unwrap_or_default(), deadline(row.expires_unix_ms)))
+                .collect())
         };
         self.scan(Kind::Value, range, rows).await
     }
 
     /// Lists counters page by page, for a range that may not fit in memory.
     pub async fn scan_counters(&self, range: &KeyRange) -> Result<Scan<i128>, Error> {
-        let rows =
-            |page: ScanResponse| page.counters.into_iter().map(|row| total(&row).map(|sum| (row.key, sum))).collect();
+        let rows = |page: ScanResponse| {
+            page.counters
+                .into_iter()
+                .map(|row| total(&row.total).map(|sum| (row.key, sum, deadline(row.expires_unix_ms))))
+                .collect()
+        };
         self.scan(Kind::Counter, range, rows).await
     }
 
@@ -129,7 +151,7 @@ impl Client {
         &self,
         kind: Kind,
         range: &KeyRange,
-        rows: fn(ScanResponse) -> Result<Rows<T>, Error>,
+        rows: fn(ScanResponse) -> Result<TimedRows<T>, Error>,
     ) -> Result<Scan<T>, Error> {
         let open = |channel| {
             let KeyRange { prefix, start, end, limit } = range.clone();
@@ -144,7 +166,10 @@ impl Client {
     }
 }
 
-fn total(counter: &Counter) -> Result<i128, Error> {
-    let unreadable = |_| Error::Refused(Status::data_loss(format!("`{}` is not a total", counter.total)));
-    counter.total.parse().map_err(unreadable)
+pub fn total(decimal: &str) -> Result<i128, Error> {
+    decimal.parse().map_err(|_| Error::Refused(Status::data_loss(format!("`{decimal}` is not a total"))))
+}
+
+fn deadline(unix_ms: u64) -> Option<u64> {
+    (unix_ms != 0).then_some(unix_ms)
 }

@@ -10,6 +10,7 @@
 
 mod api;
 mod bounded;
+mod capacity;
 mod catalog;
 mod disk;
 mod founding;
@@ -40,6 +41,7 @@ use tallygrid_proto::v1::stream_service_server::StreamServiceServer;
 use tokio_util::sync::CancellationToken;
 use tonic::service::RoutesBuilder;
 
+pub use capacity::Capacity;
 pub use peer::{LinkFault, LinkFaults};
 
 use api::Api;
@@ -72,6 +74,8 @@ pub struct NodeConfig {
     pub partitions: u32,
     /// The log that a partition writes between checkpoints. The sequencer writes four times as much, a shard half.
     pub checkpoint_bytes: u64,
+    /// Shared by all keyspaces.
+    pub capacity: Arc<Capacity>,
     pub links: LinkFaults,
     /// Makes the connections to other nodes.
     pub connector: Connector,
@@ -91,6 +95,7 @@ impl NodeConfig {
             shards: 8,
             partitions: 4,
             checkpoint_bytes: 16 << 20,
+            capacity: Capacity::new(None),
             links: LinkFaults::default(),
             connector: Connector::default(),
         }

@@ -52,6 +52,16 @@ impl Collector for Gauges {
         let disk_bytes = host.disk.log.stored_bytes() + host.disk.state.stored_bytes();
         for (name, help, value) in [
             ("memory_bytes", "Resident memory of the process", resident_bytes()),
+            (
+                "key_bytes",
+                "Estimated memory of the keys in this node's shards",
+                Some(host.config.capacity.used_bytes()),
+            ),
+            (
+                "key_limit_bytes",
+                "Writes are refused while key_bytes is at or above this",
+                Some(host.config.capacity.memory_bytes),
+            ),
             ("disk_bytes", "Size of the Raft logs and checkpoints, without the journal", Some(disk_bytes)),
             ("members", "Nodes in the cluster", Some(catalog.members.len() as u64)),
             ("unheard_members", "Nodes that this one has not heard from lately", Some(unheard as u64)),

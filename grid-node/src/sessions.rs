@@ -85,7 +85,7 @@ impl Sessions {
             };
         }
         let verdict = run();
-        if verdict == Verdict::Full {
+        if !verdict.is_final() {
             return verdict;
         }
 

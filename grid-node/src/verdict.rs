@@ -1,4 +1,5 @@
-use tallygrid_proto::limits::{BATCH_BYTES, KEY_BYTES, VALUE_BYTES};
+use tallygrid_proto::limits::{BATCH_BYTES, BATCH_PROBES, KEY_BYTES, READ_BYTES, VALUE_BYTES};
+use tallygrid_proto::v1::{Outcome, Reason};
 use tonic::Status;
 
 /// What became of one request. It fits in a number that is never 0, and is stored and sent as that.
@@ -20,6 +21,13 @@ pub enum Verdict {
     ValueTooLarge,
     BatchTooLarge,
     TooManyNames,
+    /// With the condition's position in its batch.
+    ConditionFailed(u64),
+    /// Not recorded: the batch must come again with a fresh observation of the keys that it asks about.
+    Unobserved,
+    TooManyProbes,
+    TooMuchToObserve,
+    MemoryFull,
 }
 
 const KIND_BITS: u32 = 8;
@@ -40,6 +48,11 @@ impl Verdict {
             Self::ValueTooLarge => (11, 0),
             Self::BatchTooLarge => (12, 0),
             Self::TooManyNames => (13, 0),
+            Self::ConditionFailed(condition) => (20, condition),
+            Self::Unobserved => (21, 0),
+            Self::TooManyProbes => (22, 0),
+            Self::TooMuchToObserve => (23, 0),
+            Self::MemoryFull => (24, 0),
         };
         detail << KIND_BITS | kind
     }
@@ -59,40 +72,84 @@ impl Verdict {
             11 => Self::ValueTooLarge,
             12 => Self::BatchTooLarge,
             13 => Self::TooManyNames,
+            20 => Self::ConditionFailed(detail),
+            21 => Self::Unobserved,
+            22 => Self::TooManyProbes,
+            23 => Self::TooMuchToObserve,
+            24 => Self::MemoryFull,
             // Also for a later release's verdicts, since it is the one that claims nothing.
             _ => Self::Expired,
         }
     }
 
+    /// Whether every later attempt under the same id gets this verdict too.
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Full | Self::Unobserved)
+    }
+
     /// As a caller sees it.
     pub fn result(self) -> Result<u64, Status> {
+        self.explained().map_err(|(reason, message)| reason.status(message))
+    }
+
+    pub fn outcome(self) -> Outcome {
+        match self.explained() {
+            Ok(version) => Outcome { version, ..Outcome::default() },
+            Err((reason, message)) => reason.outcome(message),
+        }
+    }
+
+    #[inline]
+    fn explained(self) -> Result<u64, (Reason, String)> {
         Err(match self {
             Self::Done(number) => return Ok(number),
-            Self::GuardFailed(guard) => Status::aborted(format!("the key of guard {guard} has changed: read it again")),
+            Self::GuardFailed(guard) => {
+                (Reason::GuardFailed, format!("the key of guard {guard} has changed: read it again"))
+            }
             Self::GuardTooOld(guard) => {
-                Status::out_of_range(format!("the version of guard {guard} is too old to check: read its key again"))
+                (Reason::VersionTooOld, format!("the version of guard {guard} is too old to check: read its key again"))
             }
             Self::GuardAhead(guard) => {
-                Status::invalid_argument(format!("guard {guard} names a version that the grid has not reached"))
+                (Reason::VersionAhead, format!("guard {guard} names a version that the grid has not reached"))
             }
-            Self::Expired => Status::failed_precondition("the request id has expired, or its session was never opened"),
-            Self::IdReused => Status::already_exists("the request id was used for a different request"),
-            Self::Full => Status::resource_exhausted(
-                "earlier writes have yet to be taken by a shard or a stream's slowest consumer",
-            ),
-            Self::Malformed => Status::invalid_argument("the batch is not a valid CommitRequest"),
-            Self::NoId => Status::invalid_argument(
-                "a request needs a session or producer from the grid, and a sequence number from 1",
-            ),
-            Self::BadKey => Status::invalid_argument(format!("a key must be 1 to {KEY_BYTES} bytes of UTF-8")),
-            Self::ValueTooLarge => {
-                Status::invalid_argument(format!("a value is over the limit of {VALUE_BYTES} bytes"))
+            Self::ConditionFailed(condition) => {
+                (Reason::ConditionFailed, format!("condition {condition} does not hold"))
             }
+            Self::Expired => (Reason::IdExpired, "the request id has expired, or its session was never opened".into()),
+            Self::IdReused => (Reason::IdReused, "the request id was used for a different request".into()),
+            Self::Full => (
+                Reason::BacklogFull,
+                "earlier writes have yet to be taken by a shard or a stream's slowest consumer".into(),
+            ),
+            Self::Unobserved => {
+                (Reason::BacklogFull, "the shards are too far behind to check conditions or return totals".into())
+            }
+            Self::MemoryFull => (
+                Reason::MemoryFull,
+                "the grid is full: a node is at its memory limit. Delete keys, add a node or raise `memory_bytes`"
+                    .into(),
+            ),
+            Self::Malformed => (Reason::Malformed, "the batch is not a valid CommitRequest".into()),
+            Self::NoId => (
+                Reason::IdMissing,
+                "a request needs a session or producer from the grid, and a sequence number from 1".into(),
+            ),
+            Self::BadKey => (Reason::BadKey, format!("a key must be 1 to {KEY_BYTES} bytes of UTF-8")),
+            Self::ValueTooLarge => (Reason::ValueTooLarge, format!("a value is over the limit of {VALUE_BYTES} bytes")),
             Self::BatchTooLarge => {
-                Status::invalid_argument(format!("the request is over the limit of {BATCH_BYTES} bytes"))
+                (Reason::RequestTooLarge, format!("the request is over the limit of {BATCH_BYTES} bytes"))
             }
-            Self::TooManyNames => Status::invalid_argument(
-                "the partition has as many streams, or the stream as many consumers, as it can",
+            Self::TooManyProbes => (
+                Reason::RequestTooLarge,
+                format!("the batch is over the limit of {BATCH_PROBES} conditions and returned counters"),
+            ),
+            Self::TooMuchToObserve => (
+                Reason::AnswerTooLarge,
+                format!("the values that the conditions name are over the limit of {READ_BYTES} bytes"),
+            ),
+            Self::TooManyNames => (
+                Reason::TooManyNames,
+                "the partition has as many streams, or the stream as many consumers, as it can".into(),
             ),
         })
     }

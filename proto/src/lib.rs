@@ -4,6 +4,8 @@
 pub mod keyspace;
 pub mod limits;
 pub mod planted;
+mod reason;
+pub mod slots;
 pub mod transport;
 
 /// Messages, clients and servers of the `tallygrid.v1` package.
@@ -37,4 +39,7 @@ pub mod commit_field {
     pub const COUNTER_DELETE: u32 = 5;
     pub const PUT: u32 = 6;
     pub const INCREMENT: u32 = 7;
+    pub const EXPIRY: u32 = 8;
+    pub const CONDITION: u32 = 9;
+    pub const RETURN_COUNTER: u32 = 10;
 }

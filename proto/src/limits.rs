@@ -4,6 +4,12 @@ pub const KEY_BYTES: usize = 1024;
 pub const VALUE_BYTES: usize = 1 << 20;
 /// One encoded batch, or one append to a stream.
 pub const BATCH_BYTES: usize = 8 << 20;
+/// The conditions and returned counters of one batch, together.
+pub const BATCH_PROBES: usize = 1024;
+/// The batches in one message of a commit stream.
+pub const MESSAGE_BATCHES: usize = 65_536;
+/// One message to the grid's or the streams' service.
+pub const REQUEST_BYTES: usize = 16 << 20;
 /// Appends to a stream are turned away while a partition holds this much of it.
 pub const STREAM_CAPACITY_BYTES: u64 = 256 << 20;
 /// What a record counts for besides its bytes, so that tiny ones are bounded too.

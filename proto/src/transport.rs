@@ -3,8 +3,10 @@
 mod channel;
 mod denial;
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use tokio_rustls::rustls::crypto::{self, CryptoProvider};
 use tonic::transport::Server;
 use tonic::{Code, Status};
 
@@ -35,22 +37,22 @@ pub fn server() -> Server {
         .http2_max_pending_accept_reset_streams(Some(PENDING_RESETS))
 }
 
+/// What TLS is done with.
+#[allow(deprecated)] // for lacking post-quantum key exchange; the provider that has it is a long C build
+pub fn cryptography() -> Arc<CryptoProvider> {
+    crypto::ring::default_provider().into()
+}
+
 /// Whether the same call may succeed if it is sent again unchanged.
 pub fn is_transient(status: &Status) -> bool {
     use Code::*;
-    matches!(status.code(), Unavailable | DeadlineExceeded | Cancelled | ResourceExhausted | Unknown | Internal)
+    match status.code() {
+        ResourceExhausted => crate::v1::Reason::of(status) != crate::v1::Reason::MemoryFull,
+        code => matches!(code, Unavailable | DeadlineExceeded | Cancelled | Unknown | Internal),
+    }
 }
 
 /// What to add to a timeout for sending this much, so that the largest requests still work over a 16 Mbit/s link.
 pub fn transfer_time(bytes: usize) -> Duration {
     Duration::from_micros(bytes as u64 / 2)
-}
-
-impl From<Result<u64, Status>> for crate::v1::Outcome {
-    fn from(result: Result<u64, Status>) -> Self {
-        match result {
-            Ok(version) => Self { version, ..Self::default() },
-            Err(status) => Self { version: 0, code: status.code().into(), message: status.message().into() },
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! `tallygrid bench`: a load generator that checks its own totals.
 
+mod offered;
 mod readings;
 mod unary;
 mod workload;
@@ -33,6 +34,9 @@ pub enum Command {
         /// Make each caller a plain unary stub on its own connection, instead of sharing one Rust client
         #[arg(long, conflicts_with = "depth")]
         unary: bool,
+        /// Offer this many batches a second whatever the answers, each caller on a stream and connection of its own
+        #[arg(long, value_name = "RATE", conflicts_with_all = ["depth", "unary"], value_parser = value_parser!(u32).range(1..))]
+        per_second: Option<u32>,
     },
     /// Read the counters that `bench batch` writes
     Read {
@@ -126,7 +130,8 @@ pub fn run(command: Command, global: &Global) -> anyhow::Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         LocalSet::new().block_on(&runtime, async {
             match command {
-                Command::Batch { load, depth, unary } => batches(&load, depth, unary, global).await,
+                Command::Batch { load, per_second: Some(rate), .. } => offer(&load, rate, global).await,
+                Command::Batch { load, depth, unary, per_second: None } => batches(&load, depth, unary, global).await,
                 Command::Read { load, keys } => reads(&load, keys as usize, global).await,
                 Command::Readings { per_second, seconds } => readings::run(per_second, seconds, global).await,
             }
@@ -140,9 +145,7 @@ async fn batches(load: &Load, depth: u32, unary: bool, global: &Global) -> anyho
     let (client, run) = (global.client()?, Run::new(load)?);
     let before = sum(&client, &load.prefix).await?;
     if unary {
-        let address = unary::best_address(&client, &global.addr).await?;
-        let connect = |_| Stub::connect(client.connector(), address);
-        let stubs = futures::future::try_join_all((0..load.clients).map(connect)).await?;
+        let stubs = stubs(&client, load, global).await?;
         run.drive(
             stubs
                 .into_iter()
@@ -155,14 +158,32 @@ async fn batches(load: &Load, depth: u32, unary: bool, global: &Global) -> anyho
         };
         run.drive(std::iter::repeat_n(client.clone(), in_flight as usize).map(caller)).await?;
     }
-    // The clock runs until the work has been read back from every shard.
-    let (added, expected) = (sum(&client, &load.prefix).await? - before, ADDED_PER_BATCH * run.turns.get() as i128);
+    check_sum(&client, load, before, run.turns.get() as u64, 0).await?;
+    run.report(global)
+}
+
+async fn offer(load: &Load, per_second: u32, global: &Global) -> anyhow::Result<()> {
+    let (client, run) = (global.client()?, Run::new(load)?);
+    let before = sum(&client, &load.prefix).await?;
+    let tally = offered::drive(&run, stubs(&client, load, global).await?, per_second).await?;
+    check_sum(&client, load, before, tally.committed, tally.unknown).await?;
+    offered::report(&run, &tally, per_second, global)
+}
+
+async fn stubs(client: &Client, load: &Load, global: &Global) -> anyhow::Result<Vec<Stub>> {
+    let address = unary::best_address(client, &global.addr).await?;
+    futures::future::try_join_all((0..load.clients).map(|_| Stub::connect(client.connector(), address))).await
+}
+
+/// The clock runs until this has read the work back from every shard.
+async fn check_sum(client: &Client, load: &Load, before: i128, committed: u64, unknown: u64) -> anyhow::Result<()> {
+    let (added, expected) = (sum(client, &load.prefix).await? - before, ADDED_PER_BATCH * i128::from(committed));
     ensure!(
-        added == expected,
+        (expected..=expected + ADDED_PER_BATCH * i128::from(unknown)).contains(&added),
         "the counters under `{}` rose by {added}, not by the {expected} that was committed",
         load.prefix
     );
-    run.report(global)
+    Ok(())
 }
 
 async fn reads(load: &Load, keys: usize, global: &Global) -> anyhow::Result<()> {

@@ -7,7 +7,7 @@ use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tallygrid_proto::v1::{CommitRequest, OpenSessionRequest};
 
 pub struct Stub {
-    grid: GridServiceClient<Channel>,
+    pub grid: GridServiceClient<Channel>,
     session: u64,
     sequence: u64,
 }
@@ -19,9 +19,14 @@ impl Stub {
         Ok(Self { grid, session, sequence: 0 })
     }
 
-    pub async fn commit(&mut self, batch: Batch) -> anyhow::Result<()> {
+    /// The encoded request, under the next id.
+    pub fn request(&mut self, batch: Batch) -> Vec<u8> {
         self.sequence += 1;
-        let request = CommitRequest::decode(&*batch.into_request(self.session, self.sequence))?;
+        batch.into_request(self.session, self.sequence)
+    }
+
+    pub async fn commit(&mut self, batch: Batch) -> anyhow::Result<()> {
+        let request = CommitRequest::decode(&*self.request(batch))?;
         self.grid.commit(request).await?;
         Ok(())
     }

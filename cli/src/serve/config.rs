@@ -19,6 +19,8 @@ pub struct Config {
     pub shards: Option<u32>,
     pub partitions: Option<u32>,
     pub checkpoint_bytes: Option<u64>,
+    /// What the keys on one node may take.
+    pub memory_bytes: Option<u64>,
     pub tweets: tallygrid_pipeline::tweets::Settings,
     /// The least number of copies of a basket, in a new system.
     pub copies: Option<u32>,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use futures::future::{self, BoxFuture, Either, FutureExt, TryFutureExt};
+use futures::future::{self, BoxFuture, FutureExt, TryFutureExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{Request, Response, StatusCode, Version};
 use tallygrid_proto::keyspace;
@@ -20,6 +20,7 @@ use super::access::{self, Need};
 use super::browser;
 use super::gate::Gate;
 use super::keyring::{Keyring, Pass};
+use super::throttle::Throttle;
 use crate::security::Level;
 
 /// Whom a port lets in.
@@ -36,7 +37,7 @@ pub enum Callers {
 
 #[derive(Clone)]
 pub struct Guard {
-    routes: Routes,
+    routes: Throttle,
     rules: Arc<Rules>,
 }
 
@@ -48,32 +49,31 @@ struct Rules {
 
 impl Guard {
     pub fn new(routes: Routes, callers: Callers, keyspace: Option<String>) -> Self {
-        Self { routes: routes.prepare(), rules: Arc::new(Rules { callers, keyspace }) }
+        Self { routes: Throttle::new(routes), rules: Arc::new(Rules { callers, keyspace }) }
     }
 }
 
 impl Service<Request<Body>> for Guard {
     type Response = Response<Body>;
     type Error = Infallible;
-    type Future =
-        Either<<Routes as Service<Request<Body>>>::Future, BoxFuture<'static, Result<Response<Body>, Infallible>>>;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
-    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), Infallible>> {
-        Service::<Request<Body>>::poll_ready(&mut self.routes, context)
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         match self.rules.admit(&request) {
-            Err(refusal) => Either::Right(future::ok(refuse(&request, refusal)).boxed()),
-            Ok(None) => Either::Left(self.routes.call(request)),
+            Err(refusal) => future::ok(refuse(&request, refusal)).boxed(),
+            Ok(None) => self.routes.call(request),
             Ok(Some(pass)) => {
                 // No handler can log what it never sees.
                 request.headers_mut().remove(AUTHORIZATION);
                 if !is_grpc(&request) && access::is_page(request.method(), request.uri().path()) {
-                    return Either::Left(self.routes.call(request));
+                    return self.routes.call(request);
                 }
                 let response = self.routes.call(request.map(|body| until_revoked(body, pass.clone())));
-                Either::Right(response.map_ok(|response| response.map(|body| until_revoked(body, pass))).boxed())
+                response.map_ok(|response| response.map(|body| until_revoked(body, pass))).boxed()
             }
         }
     }

@@ -12,6 +12,7 @@ mod member;
 mod port;
 mod roles;
 mod standard;
+mod throttle;
 
 use std::io;
 use std::path::PathBuf;
@@ -158,6 +159,7 @@ impl Process {
             shards: self.config.shards.unwrap_or(defaults.shards),
             partitions: self.config.partitions.unwrap_or(defaults.partitions),
             checkpoint_bytes: self.config.checkpoint_bytes.unwrap_or(defaults.checkpoint_bytes),
+            capacity: tallygrid_node::Capacity::new(self.config.memory_bytes),
             ..defaults
         };
         if allows_faults {

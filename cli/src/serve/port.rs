@@ -17,6 +17,7 @@ use tonic::transport::server::TcpIncoming;
 use super::guard::{Callers, Guard};
 use super::handshakes::Handshakes;
 use super::keyring::Keyring;
+use super::throttle;
 use crate::Global;
 use crate::security::Identity;
 
@@ -105,15 +106,15 @@ impl Port {
             let refuser = Guard::new(Routes::default(), Callers::Nobody, None);
             let brief = server().max_connection_age(REFUSAL_TIME).max_connection_age_grace(REFUSAL_TIME);
             tokio::select! {
-                served = server().serve_with_incoming(guard, secure) => served?,
-                served = brief.serve_with_incoming(refuser, plaintext) => served?,
+                served = server().serve_with_incoming(guard, throttle::connections(secure)) => served?,
+                served = brief.serve_with_incoming(refuser, throttle::connections(plaintext)) => served?,
                 followed = keyring.follow() => followed?,
                 () = handshakes.accept(self.listener) => {}
                 () = warn_of(expiry) => {}
             }
         } else {
             let callers = if self.insecure { Callers::Anyone } else { Callers::Local(host(&self.address).into()) };
-            let connections = TcpIncoming::from(self.listener).with_nodelay(Some(true));
+            let connections = throttle::connections(TcpIncoming::from(self.listener).with_nodelay(Some(true)));
             server().serve_with_incoming(Guard::new(routes, callers, keyspace), connections).await?;
         }
         bail!("the listener has closed")

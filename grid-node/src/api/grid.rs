@@ -1,22 +1,29 @@
-use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt};
 use prost::Message;
 use tallygrid_proto::EncodedBatches;
+use tallygrid_proto::limits::MESSAGE_BATCHES;
+use tallygrid_proto::slots::Slots;
 use tallygrid_proto::v1::grid_service_server::GridService;
 use tallygrid_proto::v1::{
-    CommitRequest, CommitResponse, CommitStreamResponse, OpenSessionRequest, OpenSessionResponse, Outcome, ReadRequest,
-    ReadResponse, ScanRequest, ScanResponse, WatchRequest, WatchResponse,
+    CommitRequest, CommitResponse, CommitStreamResponse, OpenSessionRequest, OpenSessionResponse, ReadRequest,
+    ReadResponse, Reason, ScanRequest, ScanResponse, WatchRequest, WatchResponse,
 };
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 use tracing::Instrument;
 
 use super::Api;
 
-/// Further messages of one stream wait in the network.
+/// Further messages of one stream wait in the network, as they do once `MESSAGE_BATCHES` batches are unanswered.
 const MESSAGES_AT_ONCE: usize = 1024;
+/// A stream is ended when a message has waited this long for its caller to take earlier answers.
+const ANSWER_WAIT: Duration = Duration::from_secs(5);
 
 #[tonic::async_trait]
 impl GridService for Api {
@@ -36,11 +43,16 @@ impl GridService for Api {
     async fn commit(&self, request: Request<CommitRequest>) -> Result<Response<CommitResponse>, Status> {
         let (grid, request) = (self.host.grid(request.metadata()).await?, request.into_inner());
         let span = tracing::debug_span!("commit", session = request.session, sequence = request.sequence);
-        let decided = grid.submit(vec![request.encode_to_vec().into()]).await;
-        let result = decided.instrument(span.clone()).await.pop();
-        tracing::debug!(parent: &span, ?result, "decided");
-        let version = result.ok_or_else(|| Status::internal("the sequencer gave no verdict"))??;
-        Ok(Response::new(CommitResponse { version }))
+        let batch = vec![request.encode_to_vec().into()];
+        drop(request);
+        let decided = grid.submit(batch).await?;
+        let outcome = decided.instrument(span.clone()).await.pop();
+        let outcome = outcome.ok_or_else(|| Status::internal("the sequencer gave no verdict"))?;
+        tracing::debug!(parent: &span, version = outcome.version, code = outcome.code, outcome.reason, "decided");
+        match outcome.code.into() {
+            Code::Ok => Ok(Response::new(CommitResponse { version: outcome.version, totals: outcome.totals })),
+            _ => Err(outcome.into()),
+        }
     }
 
     async fn commit_stream(
@@ -49,25 +61,32 @@ impl GridService for Api {
     ) -> Result<Response<Self::CommitStreamStream>, Status> {
         let (metadata, _, mut messages) = request.into_parts();
         let grid = self.host.grid(&metadata).await?;
+        let slot = grid.capacity.commit_streams.take(1)?;
         let (submitter, (submitted, in_order)) = (grid.clone(), mpsc::channel(MESSAGES_AT_ONCE));
         // A task of its own, so that a caller who stops reading answers cannot sit on the room that others wait for.
+        // When it ends, so does the request, and what the network still holds of that is thrown away.
         let submitting = AbortOnDropHandle::new(tokio::spawn(async move {
-            while let Some(message) = messages.next().await {
-                let decided = match message {
-                    Ok(message) => Ok(submitter.submit(message.batches).await),
-                    Err(status) => Err(status),
+            let unanswered = Slots::new(MESSAGE_BATCHES as u32, "unanswered batches on a stream", Reason::Overloaded);
+            while let Some(EncodedBatches { batches }) = messages.message().await? {
+                let turn = async {
+                    (unanswered.wait_for(batches.len().min(MESSAGE_BATCHES)).await, submitted.reserve().await)
                 };
-                let _ = submitted.send(decided).await;
+                let Ok((counted, Ok(place))) = timeout(ANSWER_WAIT, turn).await else {
+                    return Err(unanswered.refusal());
+                };
+                place.send((submitter.submit(batches).await?, counted));
             }
+            Ok(())
         }));
-        let responses = ReceiverStream::new(in_order).and_then(move |decided| {
-            let (grid, _submitting) = (grid.clone(), &submitting);
-            decided.map(move |results| {
-                let outcomes = results.into_iter().map(Outcome::from).collect();
+        let responses = ReceiverStream::new(in_order).then(move |(decided, counted)| {
+            let (grid, _slot) = (grid.clone(), &slot);
+            decided.map(move |outcomes| {
+                drop(counted);
                 Ok(CommitStreamResponse { outcomes, leader: grid.leader_address() })
             })
         });
-        Ok(Response::new(self.host.until_stopped(responses)))
+        let failure = stream::once(submitting).filter_map(|ended| std::future::ready(ended.ok().and_then(Result::err)));
+        Ok(Response::new(self.host.until_stopped(responses.chain(failure.map(Err)))))
     }
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<ReadResponse>, Status> {
@@ -80,7 +99,9 @@ impl GridService for Api {
     }
 
     async fn watch(&self, request: Request<WatchRequest>) -> Result<Response<Self::WatchStream>, Status> {
-        let responses = self.host.grid(request.metadata()).await?.watch(request.into_inner()).await?;
+        let grid = self.host.grid(request.metadata()).await?;
+        let slot = grid.capacity.watches.take(1)?;
+        let responses = grid.watch(request.into_inner()).await?.inspect(move |_| _ = &slot);
         Ok(Response::new(self.host.until_stopped(responses.boxed())))
     }
 }

@@ -1,53 +1,101 @@
 //! The way in for batches: those that are waiting are packed, undecoded, into one entry of the sequencer's log.
+//!
+//! The sequencer sends back a new batch that has conditions or returns totals. Its keys are then read, and it goes in
+//! again with what was seen. So other batches are never looked into, and a repeat is answered without a read.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use futures::StreamExt;
+use foldhash::HashMap;
 use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt, stream};
 use prost::Message;
-use tallygrid_proto::limits::BATCH_BYTES;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio::time::Instant;
+use tallygrid_proto::limits::{BATCH_BYTES, MESSAGE_BATCHES, REQUEST_BYTES};
+use tallygrid_proto::slots::{Slots, Taken};
+use tallygrid_proto::v1::{Outcome, Reason};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
 use tonic::Status;
 
 use super::Grid;
-use crate::host::stopping;
+use super::chores::unix_ms;
+use crate::host::{PATIENCE, stopping};
 use crate::layout::GroupId;
 use crate::peer::decode_reply;
 use crate::sequencer::batch::pack;
-use crate::sequencer::commit_command;
+use crate::sequencer::{Batch, commit_command};
 use crate::verdict::Verdict;
 use crate::wire::sequencer_command::Command;
-use crate::wire::{SequencerCommand, Verdicts, call::Body};
+use crate::wire::{Decisions, Observation, SequencerCommand, call::Body};
 
-/// Callers past either limit wait, which slows their connections.
-const QUEUED_SUBMISSIONS: usize = 4096;
-const UNDECIDED_BYTES: usize = 64 << 20;
-/// What a batch counts for besides its bytes, so that a flood of empty ones is bounded too.
+/// Past this, a few callers wait for a while, which slows their connections, and the rest are refused.
+const UNDECIDED_BYTES: usize = 32 << 20;
+const ROOM_WAIT: Duration = Duration::from_secs(1);
+/// What a batch and a message count for besides their bytes, so that a flood of empty ones is bounded too.
 const BATCH_OVERHEAD_BYTES: usize = 32;
+const MESSAGE_OVERHEAD_BYTES: usize = 4096;
+const QUEUED_SUBMISSIONS: usize = UNDECIDED_BYTES / MESSAGE_OVERHEAD_BYTES;
 /// An entry closes once it has this much.
 const ENTRY_BYTES: usize = 1 << 20;
 /// Less than this waits for the entry in flight: one round for many batches is cheaper than a round for each.
 const WORTHWHILE_ENTRY_BYTES: usize = 128 << 10;
 const ENTRIES_IN_FLIGHT: usize = 4;
-
-type Decided = Result<Vec<Verdict>, Status>;
+/// The batches of one submission whose keys are being read at once.
+const OBSERVED_AT_ONCE: usize = 512;
 
 pub struct Queue {
-    submissions: mpsc::Sender<Submission>,
-    room: Arc<Semaphore>,
+    fresh: mpsc::Sender<Submission>,
+    /// These go first, since an observation is of no use once it has fallen out of the commit log.
+    observed: mpsc::Sender<Submission>,
+    room: Slots,
 }
 
-pub struct Submission {
+pub struct Waiting {
+    fresh: mpsc::Receiver<Submission>,
+    observed: mpsc::Receiver<Submission>,
+}
+
+struct Submission {
     batches: Vec<Bytes>,
-    room: OwnedSemaphorePermit,
+    bytes: usize,
+    /// Set for a lone batch that comes again, within the room of its first submission.
+    observation: Option<Observation>,
+    _room: Option<Taken>,
     reply: oneshot::Sender<Decided>,
 }
 
-pub fn queue() -> (Queue, mpsc::Receiver<Submission>) {
-    let (submissions, waiting) = mpsc::channel(QUEUED_SUBMISSIONS);
-    (Queue { submissions, room: Arc::new(Semaphore::new(UNDECIDED_BYTES)) }, waiting)
+struct Decided {
+    outcomes: Vec<Outcome>,
+    /// The positions of the batches that need an observation.
+    unobserved: Vec<usize>,
+}
+
+impl Decided {
+    fn alike(outcome: Outcome, count: usize) -> Self {
+        Self { outcomes: vec![outcome; count], unobserved: Vec::new() }
+    }
+}
+
+pub fn queue() -> (Queue, Waiting) {
+    let ((fresh, waiting), (observed, first)) = (mpsc::channel(QUEUED_SUBMISSIONS), mpsc::channel(QUEUED_SUBMISSIONS));
+    let room = Slots::new(UNDECIDED_BYTES as u32, "bytes of undecided batches", Reason::Overloaded);
+    (Queue { fresh, observed, room }, Waiting { fresh: waiting, observed: first })
+}
+
+impl Waiting {
+    async fn next(&mut self) -> Option<Submission> {
+        tokio::select! {
+            biased;
+            observed = self.observed.recv() => observed,
+            fresh = self.fresh.recv() => fresh,
+        }
+    }
+
+    fn try_next(&mut self) -> Option<Submission> {
+        self.observed.try_recv().or_else(|_| self.fresh.try_recv()).ok()
+    }
 }
 
 fn weight(batch: &Bytes) -> usize {
@@ -62,14 +110,15 @@ struct Entry {
 }
 
 impl Grid {
-    /// Queues encoded `CommitRequest`s, waiting for room, and returns the wait for their results. A batch whose result
-    /// is a transient error may still commit.
-    pub async fn submit(&self, batches: Vec<Bytes>) -> impl Future<Output = Vec<Result<u64, Status>>> + use<> {
+    /// Queues encoded `CommitRequest`s, all or none, and returns the wait for their outcomes. A batch whose outcome is
+    /// a transient error may still commit.
+    pub async fn submit(&self, batches: Vec<Bytes>) -> Result<impl Future<Output = Vec<Outcome>> + use<>, Status> {
+        let mut room = self.room_for(&batches).await?;
         let (mut batches, mut parts) = (batches.into_iter().peekable(), Vec::new());
         while let Some(first) = batches.next() {
             let (reply, decided) = oneshot::channel();
             if first.len() > BATCH_BYTES {
-                let _ = reply.send(Ok(vec![Verdict::BatchTooLarge]));
+                let _ = reply.send(Decided::alike(Verdict::BatchTooLarge.outcome(), 1));
                 parts.push((1, decided));
                 continue;
             }
@@ -79,21 +128,33 @@ impl Grid {
                 part.push(batch);
             }
             parts.push((part.len(), decided));
-            // Either fails only when the node stops, which the dropped reply then tells.
-            if let Ok(room) = self.commits.room.clone().acquire_many_owned(bytes as u32).await {
-                let _ = self.commits.submissions.send(Submission { batches: part, room, reply }).await;
-            }
+            let _room = room.split(if batches.peek().is_some() { bytes } else { room.num_permits() });
+            // It fails only when the node stops, which the dropped reply then tells.
+            let _ = self.commits.fresh.send(Submission { batches: part, bytes, observation: None, _room, reply }).await;
         }
-        async {
-            let mut results = Vec::new();
+        Ok(async {
+            let mut outcomes = Vec::new();
             for (count, decided) in parts {
-                match decided.await.unwrap_or_else(|_| Err(stopping())) {
-                    Ok(verdicts) => results.extend(verdicts.into_iter().map(Verdict::result)),
-                    Err(status) => results.extend(std::iter::repeat_n(Err(status), count)),
-                }
+                let part = decided.await.unwrap_or_else(|_| Decided::alike(Err(stopping()).into(), count)).outcomes;
+                if outcomes.is_empty() { outcomes = part } else { outcomes.extend(part) }
             }
-            results
+            outcomes
+        })
+    }
+
+    async fn room_for(&self, batches: &[Bytes]) -> Result<Taken, Status> {
+        let bytes: usize = batches.iter().map(Bytes::len).sum();
+        if batches.len() > MESSAGE_BATCHES || bytes > REQUEST_BYTES {
+            return Err(Reason::RequestTooLarge
+                .status(format!("a message is over the limit of {MESSAGE_BATCHES} batches or {REQUEST_BYTES} bytes")));
         }
+        let (room, wanted) =
+            (&self.commits.room, MESSAGE_OVERHEAD_BYTES + bytes + batches.len() * BATCH_OVERHEAD_BYTES);
+        if let Some(taken) = room.try_take(wanted) {
+            return Ok(taken);
+        }
+        let _place = self.capacity.waiting_commits.take(1)?;
+        timeout(ROOM_WAIT, room.wait_for(wanted)).await.map_err(|_| room.refusal())
     }
 
     pub async fn open_session(&self) -> Result<u64, Status> {
@@ -101,29 +162,31 @@ impl Grid {
         self.propose_to_sequencer(Command::OpenSession(session)).await.map(|_| session)
     }
 
-    pub(super) async fn propose_to_sequencer(&self, command: Command) -> Result<Bytes, Status> {
-        self.ask_leader(
-            GroupId::Sequencer,
-            Body::Propose(SequencerCommand { command: Some(command) }.encode_to_vec().into()),
-        )
-        .await
+    pub(super) async fn propose_to_sequencer(&self, command: impl Into<SequencerCommand>) -> Result<Bytes, Status> {
+        self.ask_leader(GroupId::Sequencer, Body::Propose(command.into().encode_to_vec().into())).await
     }
 
-    pub(super) async fn pack_commits(self: Arc<Self>, mut waiting: mpsc::Receiver<Submission>) -> anyhow::Result<()> {
-        let mut in_flight = FuturesUnordered::new();
+    pub(super) async fn pack_commits(self: Arc<Self>, mut waiting: Waiting) -> anyhow::Result<()> {
+        let (mut in_flight, mut observing) = (FuturesUnordered::new(), JoinSet::new());
         let mut next = Entry::default();
         loop {
             let mut arrived = tokio::select! {
                 biased;
-                Some(()) = in_flight.next() => None,
-                submission = waiting.recv(), if next.bytes < ENTRY_BYTES => submission,
+                Some(unobserved) = in_flight.next() => {
+                    for (submission, decided) in unobserved {
+                        observing.spawn(self.clone().observe(submission, decided));
+                    }
+                    None
+                }
+                Some(observed) = observing.join_next() => observed.map(|()| None)?,
+                submission = waiting.next(), if next.bytes < ENTRY_BYTES => submission,
             };
             while let Some(submission) =
-                arrived.take().or_else(|| (next.bytes < ENTRY_BYTES).then(|| waiting.try_recv().ok())?)
+                arrived.take().or_else(|| (next.bytes < ENTRY_BYTES).then(|| waiting.try_next())?)
             {
                 // A caller that has given up has probably sent the same batches elsewhere.
                 if !submission.reply.is_closed() {
-                    next.bytes += submission.room.num_permits();
+                    next.bytes += submission.bytes;
                     next.submissions.push(submission);
                 }
             }
@@ -134,23 +197,93 @@ impl Grid {
         }
     }
 
-    async fn decide(&self, entry: Entry) {
-        let mut packed = Vec::with_capacity(entry.bytes);
-        entry.submissions.iter().flat_map(|submission| &submission.batches).for_each(|batch| pack(batch, &mut packed));
-        let started = Instant::now();
-        let verdicts = self.propose_to_sequencer(commit_command(packed)).await.and_then(decode_reply::<Verdicts>);
-        if let Ok(decided) = &verdicts {
-            self.host.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
-            self.host.metrics.batches.inc_by(decided.verdicts.len() as u64);
+    /// Answers an entry's submissions, but for those that it returns, which need observations first.
+    async fn decide(&self, entry: Entry) -> Vec<(Submission, Decided)> {
+        let (mut packed, mut observations, mut position) = (Vec::with_capacity(entry.bytes), Vec::new(), 0);
+        for Submission { batches, observation, .. } in &entry.submissions {
+            observations.extend(observation.clone().map(|seen| Observation { batch: position, ..seen }));
+            batches.iter().for_each(|batch| pack(batch, &mut packed));
+            position += batches.len() as u32;
         }
-        let mut verdicts = verdicts.map(|decided| decided.verdicts.into_iter().map(Verdict::from_code));
-        for Submission { batches, reply, .. } in entry.submissions {
-            let _ = reply.send(
-                verdicts
-                    .as_mut()
-                    .map(|verdicts| verdicts.take(batches.len()).collect())
-                    .map_err(|status| status.clone()),
-            );
+        let command = SequencerCommand { command: Some(commit_command(packed)), unix_ms: unix_ms(), observations };
+        let started = Instant::now();
+        let decisions = self.propose_to_sequencer(command).await.and_then(decode_reply::<Decisions>);
+        let Decisions { verdicts, totals } = match decisions {
+            Ok(decisions) => decisions,
+            Err(status) => {
+                let failure = Outcome::from(Err(status));
+                for Submission { batches, reply, .. } in entry.submissions {
+                    let _ = reply.send(Decided::alike(failure.clone(), batches.len()));
+                }
+                return Vec::new();
+            }
+        };
+        self.host.metrics.commit_seconds.observe(started.elapsed().as_secs_f64());
+
+        let totals: HashMap<_, _> = totals.into_iter().map(|returned| (returned.version, returned.totals)).collect();
+        let (mut verdicts, mut unanswered) = (verdicts.into_iter().map(Verdict::from_code), Vec::new());
+        for submission in entry.submissions {
+            let (count, mut unobserved) = (submission.batches.len(), Vec::new());
+            let outcome = |(position, verdict): (usize, Verdict)| {
+                unobserved.extend((verdict == Verdict::Unobserved).then_some(position));
+                let mut outcome = verdict.outcome();
+                if let Some(totals) = totals.get(&outcome.version) {
+                    outcome.totals = totals.iter().map(|total| i128::from(*total).to_string()).collect();
+                }
+                outcome
+            };
+            let outcomes = verdicts.by_ref().take(count).enumerate().map(outcome).collect();
+            position -= unobserved.len() as u32;
+            let decided = Decided { outcomes, unobserved };
+            if decided.unobserved.is_empty() || submission.observation.is_some() {
+                let _ = submission.reply.send(decided);
+            } else {
+                unanswered.push((submission, decided));
+            }
+        }
+        self.host.metrics.batches.inc_by(position.into());
+        unanswered
+    }
+
+    /// Settles the batches that need observations, and answers their submission. Those that run out of time keep the
+    /// outcome that says to send them again.
+    async fn observe(self: Arc<Self>, submission: Submission, mut decided: Decided) {
+        let commit = |at: usize| self.commit_observed(&submission.batches[at]).map(move |outcome| (at, outcome));
+        let settle = stream::iter(std::mem::take(&mut decided.unobserved))
+            .map(commit)
+            .buffer_unordered(OBSERVED_AT_ONCE)
+            .for_each(|(at, outcome)| {
+                decided.outcomes[at] = outcome.unwrap_or_else(|status| Err(status).into());
+                std::future::ready(())
+            });
+        let _ = timeout(PATIENCE, settle).await;
+        let _ = submission.reply.send(decided);
+    }
+
+    /// Every final outcome comes from the sequencer, since only it knows what became of earlier attempts.
+    async fn commit_observed(&self, encoded: &Bytes) -> Result<Outcome, Status> {
+        let mut batch = Batch::default();
+        batch.read(encoded).ok_or_else(|| Status::internal("the sequencer admitted an unreadable batch"))?;
+        loop {
+            let observation = match self.read(batch.keys_to_observe()).await {
+                Ok(found) => batch.observation(&found),
+                Err(status) if Reason::of(&status) == Reason::AnswerTooLarge => {
+                    Some(Observation { is_too_large: true, ..Observation::default() })
+                }
+                Err(status) if Reason::of(&status) == Reason::TooManyReads => {
+                    return Err(Reason::Overloaded.status(status.message()));
+                }
+                Err(status) => return Err(Status::unavailable(status.message())),
+            };
+            let observation = Some(observation.ok_or_else(|| Status::internal("a shard's answer is unreadable"))?);
+            let (reply, decided) = oneshot::channel();
+            let again =
+                Submission { batches: vec![encoded.clone()], bytes: weight(encoded), observation, _room: None, reply };
+            let _ = self.commits.observed.send(again).await;
+            let mut decided = decided.await.map_err(|_| stopping())?;
+            if decided.unobserved.is_empty() {
+                return decided.outcomes.pop().ok_or_else(|| Status::internal("the sequencer gave no verdict"));
+            }
         }
     }
 }

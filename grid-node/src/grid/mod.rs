@@ -1,6 +1,7 @@
 //! One keyspace on one node: the paths by which its requests reach its groups, wherever their replicas are.
 
 mod answer;
+mod chores;
 mod commit;
 mod delivery;
 mod read;
@@ -10,11 +11,14 @@ mod watch;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tallygrid_proto::limits::KEY_BYTES;
+use tallygrid_proto::v1::Reason;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 pub use watch::WATCH_STEP_TIME;
 
+use crate::Capacity;
 use crate::host::Host;
 use crate::layout::GroupId;
 use crate::partition::Partition;
@@ -32,6 +36,7 @@ pub struct Grid {
     sequencer: Arc<Cell<Sequencer>>,
     shards: Vec<Arc<Cell<Shard>>>,
     partitions: Vec<Arc<Cell<Partition>>>,
+    pub capacity: Arc<Capacity>,
     commits: commit::Queue,
     read_points: read::Queue,
     demand: delivery::Demand,
@@ -47,6 +52,7 @@ impl Grid {
             sequencer: Cell::new(Sequencer::new(keyspace.shards as usize, Limits::default())),
             shards: (0..keyspace.shards).map(|_| Cell::new(Shard::default())).collect(),
             partitions: (0..keyspace.partitions).map(|_| Cell::new(Partition::default())).collect(),
+            capacity: host.config.capacity.clone(),
             commits,
             read_points,
             demand: delivery::Demand::new(keyspace.shards as usize),
@@ -54,6 +60,7 @@ impl Grid {
         });
         host.spawn(&grid.dropped, grid.clone().pack_commits(waiting_commits));
         host.spawn(&grid.dropped, grid.clone().share_read_points(waiting_reads));
+        host.spawn(&grid.dropped, grid.clone().keep_keys());
         grid
     }
 
@@ -84,5 +91,14 @@ impl Grid {
     /// Starts a new period for the versions that scans keep.
     pub fn age_scans(&self) {
         self.shards.iter().for_each(|shard| shard.lock().age_pins());
+    }
+}
+
+/// For the prefix, start and end of a scan or a watch. A bound may be a key with a character added.
+fn check_bounds(bounds: &[&str]) -> Result<(), Status> {
+    const BOUND_BYTES: usize = KEY_BYTES + char::MAX.len_utf8();
+    match bounds.iter().all(|bound| bound.len() <= BOUND_BYTES) {
+        true => Ok(()),
+        false => Err(Reason::BadKey.status(format!("a prefix or a bound is over the limit of {BOUND_BYTES} bytes"))),
     }
 }

@@ -1,10 +1,11 @@
 //! Reads: learn the version from the sequencer's leader, then ask each shard as of that version.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures::future::try_join_all;
 use tallygrid_proto::limits::{KEY_BYTES, READ_KEYS};
-use tallygrid_proto::v1::{Counter, ReadRequest, ReadResponse, Value};
+use tallygrid_proto::v1::{Counter, ReadRequest, ReadResponse, Reason, Value};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tonic::{Code, Status};
@@ -19,6 +20,8 @@ use crate::wire::{ReadPoint, ShardRead, call::Body};
 
 /// Readers past this many wait to join the queue.
 const QUEUED_READERS: usize = 4096;
+/// About what a read holds for each key, besides the key's bytes and the value's.
+const KEY_OVERHEAD_BYTES: usize = 256;
 
 /// The set of shards that a reader wants, and where to send its read point.
 pub type Reader = (u64, oneshot::Sender<Result<Arc<ReadPoint>, Status>>);
@@ -50,11 +53,13 @@ impl Grid {
 
     pub async fn read(&self, request: ReadRequest) -> Result<ReadResponse, Status> {
         if request.values.len() + request.counters.len() > READ_KEYS {
-            return Err(Status::invalid_argument(format!("a read is over the limit of {READ_KEYS} keys")));
+            return Err(Reason::RequestTooLarge.status(format!("a read is over the limit of {READ_KEYS} keys")));
         }
         if !request.values.iter().chain(&request.counters).all(|key| (1..=KEY_BYTES).contains(&key.len())) {
             Verdict::BadKey.result()?;
         }
+        let key_bytes = request.values.iter().chain(&request.counters).map(|key| KEY_OVERHEAD_BYTES + 3 * key.len());
+        let _slots = (self.capacity.reads.take(1)?, self.capacity.read_bytes.take(key_bytes.sum())?);
         let shard_of = |key: &str| shard_of(key_hash(key.as_bytes()), self.shards.len());
         let mut parts = vec![ReadRequest::default(); self.shards.len()];
         request.values.iter().for_each(|key| parts[shard_of(key)].values.push(key.clone()));
@@ -62,16 +67,19 @@ impl Grid {
         let shards = parts.iter().rev().fold(0, |set, part| set << 1 | u64::from(*part != ReadRequest::default()));
 
         let ask = |point: Arc<ReadPoint>| {
+            let answered_bytes = Arc::new(AtomicUsize::new(0));
             let asks = shards_in(shards).map(|shard| {
                 let read = ShardRead {
                     version: point.version,
                     last_write: point.last_writes[shard],
                     keys: Some(parts[shard].clone()),
                 };
+                let answered_bytes = answered_bytes.clone();
                 async move {
-                    decode_reply::<ReadResponse>(
-                        self.ask_any_replica(GroupId::Shard(shard as u32), Body::Read(read)).await?,
-                    )
+                    let answer = self.ask_any_replica(GroupId::Shard(shard as u32), Body::Read(read)).await?;
+                    check_read_bytes(answered_bytes.fetch_add(answer.len(), Relaxed) + answer.len())?;
+                    let room = self.capacity.read_bytes.take(answer.len())?;
+                    Ok((decode_reply::<ReadResponse>(answer)?, room))
                 }
             });
             try_join_all(asks)
@@ -79,7 +87,7 @@ impl Grid {
         let (point, answers) = self.at_a_read_point(shards, ask).await?;
 
         let mut rows: Vec<_> = parts.iter().map(|_| Default::default()).collect();
-        for (shard, answer) in shards_in(shards).zip(answers) {
+        for (shard, (answer, _room)) in shards_in(shards).zip(answers) {
             rows[shard] = (answer.values.into_iter(), answer.counters.into_iter());
         }
         let value = |key: String| rows[shard_of(&key)].0.next().map(|found| Value { key, ..found });

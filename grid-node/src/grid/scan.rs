@@ -2,20 +2,27 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::Stream;
 use futures::future::try_join_all;
+use futures::{Stream, StreamExt, stream};
 use prost::Message;
-use tallygrid_proto::v1::{Counter, Kind, ScanRequest, ScanResponse, Value};
+use tallygrid_proto::v1::{Counter, Kind, Reason, ScanRequest, ScanResponse, Value};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
-use super::Grid;
+use super::{Grid, check_bounds};
+use crate::host::stopping;
 use crate::layout::GroupId;
 use crate::peer::decode_reply;
 use crate::wire::{ReadPoint, ShardPage, ShardScan, call::Body};
 
 /// A page closes once it has this much, which keeps it under the 4 MiB that a stub takes by default.
 const PAGE_BYTES: usize = 1 << 20;
+/// A scan whose caller takes no page for this long gives up its slot and its rows.
+const STALL: Duration = Duration::from_secs(60);
 
 enum Row {
     Value(Value),
@@ -51,19 +58,30 @@ impl Grid {
         range: ScanRequest,
     ) -> Result<impl Stream<Item = Result<ScanResponse, Status>>, Status> {
         if range.kind() == Kind::Unspecified {
-            return Err(Status::invalid_argument("a scan needs a kind: KIND_VALUE or KIND_COUNTER"));
+            return Err(Reason::Malformed.status("a scan needs a kind: KIND_VALUE or KIND_COUNTER"));
         }
+        check_bounds(&[&range.prefix, &range.start, &range.end])?;
+        let slot = self.capacity.scans.take(1)?;
         let first_pages = |point: Arc<ReadPoint>| {
             try_join_all((0..self.shards.len()).map(|shard| self.page(shard, &point, range.clone())))
         };
         let (point, cursors) = self.at_a_read_point(u64::MAX >> (64 - self.shards.len()), first_pages).await?;
         let rows_left = if range.limit == 0 { u64::MAX } else { range.limit };
-        let scan = Scan { grid: self, range, point, cursors, rows_left };
-        Ok(futures::stream::try_unfold(Some(scan), |scan| async {
-            let Some(mut scan) = scan else { return Ok(None) };
-            let (page, is_last) = scan.next_page().await?;
-            Ok(Some((page, (!is_last).then_some(scan))))
-        }))
+        let mut scan = Scan { grid: self, range, point, cursors, rows_left };
+        let (sender, pages) = mpsc::channel(1);
+        let paging = AbortOnDropHandle::new(tokio::spawn(async move {
+            let _slot = slot;
+            loop {
+                let stalled = |_| Reason::VersionTooOld.status(format!("no page was taken for {STALL:?}: scan again"));
+                let (page, is_last) = scan.next_page().await?;
+                sender.send_timeout(Ok(page), STALL).await.map_err(stalled)?;
+                if is_last {
+                    return Ok(());
+                }
+            }
+        }));
+        let failure = async { paging.await.unwrap_or_else(|_| Err(stopping())).err().map(Err) };
+        Ok(ReceiverStream::new(pages).chain(stream::once(failure).filter_map(std::future::ready)))
     }
 
     fn page(

@@ -7,11 +7,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use memchr::memmem::Finder;
-use tallygrid_proto::v1::{CommittedBatch, Increment, Put, WatchRequest, WatchResponse};
+use tallygrid_proto::v1::{CommittedBatch, Expiry, Increment, Put, Reason, WatchRequest, WatchResponse};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::Status;
 
-use super::Grid;
+use super::{Grid, check_bounds};
 use crate::bounded::up_to;
 use crate::layout::GroupId;
 use crate::peer::{Failure, decode_reply};
@@ -40,12 +40,12 @@ impl Grid {
         self: Arc<Self>,
         request: WatchRequest,
     ) -> Result<impl Stream<Item = Result<WatchResponse, Status>>, Status> {
+        check_bounds(&[&request.prefix])?;
         let latest = self.read_point(0).await?.version;
         let through_version = request.after_version.unwrap_or(latest);
         if through_version > latest {
-            return Err(Status::invalid_argument(format!(
-                "the grid has not reached version {through_version}: it is at {latest}"
-            )));
+            return Err(Reason::VersionAhead
+                .status(format!("the grid has not reached version {through_version}: it is at {latest}")));
         }
         let step = WatchStep { prefix: request.prefix, after_version: through_version, is_first: true };
         let first = self.ask_for_step(step.clone()).await?;
@@ -103,7 +103,7 @@ impl Step<'_> {
     fn stride(&self, log: &CommitLog) -> Option<Result<Vec<Chunk>, Status>> {
         if self.through_version < log.head.floor {
             let (from, floor) = (self.through_version, log.head.floor);
-            return Some(Err(Status::out_of_range(format!(
+            return Some(Err(Reason::VersionTooOld.status(format!(
                 "the batches after version {from} are compacted up to {floor}: scan, then watch after the scan's version"
             ))));
         }
@@ -129,10 +129,17 @@ impl Step<'_> {
                     Action::DeleteCounter => part.counter_deletes.push(key),
                     Action::Put(value) => part.puts.push(Put { key, value: Bytes::copy_from_slice(value) }),
                     Action::Add(delta) => part.increments.push(Increment { key, delta }),
+                    Action::Expire(expiry) => part.expiries.push(Expiry {
+                        key,
+                        counter: expiry.counter,
+                        at_unix_ms: expiry.deadline(chunk.unix_ms),
+                        after_ms: None,
+                        keep_existing: expiry.keep_existing,
+                    }),
                 }
             }
             if part != CommittedBatch::default() {
-                batches.push(CommittedBatch { version, ..part });
+                batches.push(CommittedBatch { version, expired: batch.is_sweep(), ..part });
             }
         });
     }

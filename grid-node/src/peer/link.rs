@@ -101,7 +101,7 @@ impl Link {
             match answer.await.ok().and_then(|answer| answer.body) {
                 Some(answer::Body::Reply(reply)) => Ok(reply),
                 Some(answer::Body::NotLeader(leader)) => Err(Failure::NotLeader((leader != 0).then_some(leader))),
-                Some(answer::Body::Failure(failure)) => Err(Status::new(failure.code.into(), failure.message).into()),
+                Some(answer::Body::Failure(failure)) => Err(Status::from(failure).into()),
                 None => Err(Status::unavailable("a node that is needed cannot be reached").into()),
             }
         }

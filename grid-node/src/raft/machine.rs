@@ -1,6 +1,7 @@
 use std::any::Any;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -8,12 +9,20 @@ use tokio::sync::watch;
 
 use super::{Changes, Meta};
 
+const LOCK_WAIT: Duration = Duration::from_micros(50);
+const LOCK_RETRY: Duration = Duration::from_millis(2);
+
 /// The replicated state of one kind of group. It is pure: no clock, randomness, I/O or hash-map order may reach its
 /// state or its replies.
 pub trait Machine: Swap + Send {
     /// Applies a committed command and returns the reply. It fails only on a command that it cannot decode, which stops
     /// the node; whatever a user did wrong is a reply.
     fn apply(&mut self, command: Bytes) -> io::Result<Bytes>;
+
+    /// A larger command is applied away from the runtime's workers, which every group's heartbeats need.
+    fn quick_command_bytes(&self) -> usize {
+        usize::MAX
+    }
 
     /// Writes the rows that changed since the last call. No row has an empty key.
     fn write_changes(&mut self, changes: &mut Changes);
@@ -69,10 +78,13 @@ impl<M: Machine> Cell<M> {
     pub async fn when<T>(&self, mut attempt: impl FnMut(&mut M) -> Option<T>) -> T {
         let mut changed = self.changed.subscribe();
         loop {
-            if let Some(found) = attempt(&mut self.lock()) {
-                return found;
+            // Waiting out a long change on the lock would take a runtime worker for each reader.
+            let attempted = self.state.try_lock_for(LOCK_WAIT).map(|mut state| attempt(&mut state.machine));
+            match attempted {
+                Some(Some(found)) => return found,
+                Some(None) => _ = changed.changed().await, // cannot fail: the sender is ours
+                None => _ = tokio::time::timeout(LOCK_RETRY, changed.changed()).await,
             }
-            let _ = changed.changed().await; // cannot fail: the sender is ours
         }
     }
 }

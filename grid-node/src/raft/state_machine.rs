@@ -19,6 +19,7 @@ use crate::disk::blocking;
 pub struct StateMachine {
     group: Arc<str>,
     cell: Arc<Cell<dyn Machine>>,
+    quick_command_bytes: usize,
     checkpoint: Checkpoint,
     /// Held from taking changes until they are saved. Otherwise a slow checkpoint could land on top of a newer one, or
     /// of an installed snapshot.
@@ -34,7 +35,9 @@ impl StateMachine {
         checkpoint: Checkpoint,
         users: &TaskTracker,
     ) -> io::Result<Self> {
-        let this = Self { group: group.into(), cell, checkpoint, saving: Arc::default(), _in_use: users.token() };
+        let quick_command_bytes = cell.state.lock().machine.quick_command_bytes();
+        let (saving, _in_use) = (Arc::default(), users.token());
+        let this = Self { group: group.into(), cell, quick_command_bytes, checkpoint, saving, _in_use };
         blocking(move || this.restore().map(|()| this)).await
     }
 
@@ -74,7 +77,12 @@ impl RaftStateMachine<Types> for StateMachine {
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
         while let Some((entry, responder)) = entries.try_next().await? {
-            let reply = self.apply_entry(entry)?;
+            let reply = if weight(&entry) > self.quick_command_bytes {
+                let this = self.clone();
+                blocking(move || this.apply_entry(entry)).await?
+            } else {
+                self.apply_entry(entry)?
+            };
             if let Some(responder) = responder {
                 responder.send(reply);
             }

@@ -26,11 +26,13 @@ pub struct Limits {
     pub window_bytes: usize,
     /// Batches that touch a shard are turned away while its outbox holds this much.
     pub outbox_bytes: usize,
+    /// How many returned totals are remembered for batches that are sent again.
+    pub returned_totals: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { window_bytes: 32 << 20, outbox_bytes: 64 << 20 }
+        Self { window_bytes: 32 << 20, outbox_bytes: 64 << 20, returned_totals: 1 << 18 }
     }
 }
 
@@ -54,7 +56,7 @@ pub fn weight(chunk: &Chunk) -> usize {
 
 impl CommitLog {
     pub fn new(shards: usize, limits: Limits) -> Self {
-        let head = SequencerHead { version: 0, floor: 0, last_writes: vec![0; shards], delivered: vec![0; shards] };
+        let head = SequencerHead { last_writes: vec![0; shards], delivered: vec![0; shards], ..Default::default() };
         let outbox_bytes = vec![0; shards];
         Self {
             limits,

@@ -1,14 +1,14 @@
 //! Turns committed batches into runs: each shard's part of them, with the changes to one key summed.
 
 use std::collections::BTreeSet;
-use std::hash::{Hash, Hasher};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 
+use super::batch::Key;
 use super::{Action, Batch, each_batch};
 use crate::layout::{shard_of, shards_in};
-use crate::wire::{Chunk, CounterChange, Run, ValueChange};
+use crate::wire::{Chunk, CounterChange, DeadlineChange, Run, Total, ValueChange};
 
 /// What one shard is to be sent.
 pub struct Order {
@@ -33,7 +33,7 @@ pub fn build(chunks: &[Chunk], orders: &[Option<Order>]) -> Vec<Vec<Run>> {
             for step in &batch.steps {
                 let shard = shard_of(step.hash, orders.len());
                 if takers >> shard & 1 == 1 {
-                    sums[shard].add(Key(step.hash, step.key), step.action);
+                    sums[shard].add(Key(step.hash, step.key), step.action, chunk.unix_ms);
                 }
             }
         });
@@ -55,16 +55,6 @@ pub fn takers(chunk: &Chunk, orders: &[Option<Order>]) -> u64 {
     shards_in(chunk.shards).filter(takes).fold(0, |set, shard| set | 1 << shard)
 }
 
-/// A key, with the hash that it already has.
-#[derive(PartialEq, Eq)]
-struct Key<'a>(u64, &'a [u8]);
-
-impl Hash for Key<'_> {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.0);
-    }
-}
-
 /// A run in the making.
 #[derive(Default)]
 struct Sum<'a> {
@@ -73,17 +63,41 @@ struct Sum<'a> {
     values: HashMap<Key<'a>, Option<&'a [u8]>>,
     /// Whether the counter was deleted, and what has been added since.
     counters: HashMap<Key<'a>, (bool, Option<i128>)>,
+    /// For values and for counters: the expiries of each key since its last put or delete.
+    deadlines: [HashMap<Key<'a>, Vec<DeadlineChange>>; 2],
 }
 
 impl<'a> Sum<'a> {
-    fn add(&mut self, key: Key<'a>, action: Action<'a>) {
+    fn add(&mut self, key: Key<'a>, action: Action<'a>, unix_ms: u64) {
         match action {
             Action::Guard { .. } => {}
-            Action::Delete => drop(self.values.insert(key, None)),
-            Action::Put(value) => drop(self.values.insert(key, Some(value))),
-            Action::DeleteCounter => drop(self.counters.insert(key, (true, None))),
+            Action::Delete => self.replace_value(key, None),
+            Action::Put(value) => self.replace_value(key, Some(value)),
+            Action::DeleteCounter => {
+                self.counters.insert(key, (true, None));
+                self.deadlines[1].remove(&key);
+            }
             Action::Add(delta) => *self.counters.entry(key).or_default().1.get_or_insert(0) += i128::from(delta),
+            Action::Expire(expiry) => {
+                let exists = match expiry.counter {
+                    true => self.counters.get(&key).map(|(_, delta)| delta.is_some()),
+                    false => self.values.get(&key).map(Option::is_some),
+                };
+                if exists != Some(false) {
+                    self.deadlines[usize::from(expiry.counter)].entry(key).or_default().push(DeadlineChange {
+                        key: Bytes::copy_from_slice(key.1),
+                        unix_ms: expiry.deadline(unix_ms),
+                        keep_existing: expiry.keep_existing,
+                        is_written: exists.is_some(),
+                    });
+                }
+            }
         }
+    }
+
+    fn replace_value(&mut self, key: Key<'a>, value: Option<&'a [u8]>) {
+        self.values.insert(key, value);
+        self.deadlines[0].remove(&key);
     }
 
     fn finish(&mut self) -> Option<Run> {
@@ -93,12 +107,16 @@ impl<'a> Sum<'a> {
             .collect();
         let counters =
             sorted(&mut self.counters).map(|(key, (deleted, delta))| CounterChange::new(key, deleted, delta)).collect();
+        let [value_deadlines, counter_deadlines] =
+            self.deadlines.each_mut().map(|changes| sorted(changes).flat_map(|(_, changes)| changes).collect());
         Some(Run {
             after: std::mem::replace(&mut self.after, last_version),
             first_version,
             last_version,
             values,
             counters,
+            value_deadlines,
+            counter_deadlines,
         })
     }
 }
@@ -112,12 +130,11 @@ fn sorted<'a, T>(changes: &mut HashMap<Key<'a>, T>) -> impl Iterator<Item = (Byt
 
 impl CounterChange {
     fn new(key: Bytes, deleted: bool, delta: Option<i128>) -> Self {
-        let low = delta.map(|delta| delta as i64);
-        let high = ((delta.unwrap_or(0) - i128::from(low.unwrap_or(0))) >> 64) as i64;
-        Self { key, deleted, low, high }
+        let Total { low, high } = delta.unwrap_or(0).into();
+        Self { key, deleted, low: delta.map(|_| low), high }
     }
 
     pub fn delta(&self) -> Option<i128> {
-        self.low.map(|low| (i128::from(self.high) << 64) + i128::from(low))
+        self.low.map(|low| Total { low, high: self.high }.into())
     }
 }

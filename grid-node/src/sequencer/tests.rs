@@ -3,26 +3,31 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
-use prost::Message;
-use tallygrid_proto::limits::{KEY_BYTES, VALUE_BYTES};
-use tallygrid_proto::v1::{CommitRequest, Guard, Increment, Kind, Put, ReadRequest, ScanRequest};
+use tallygrid_proto::limits::{BATCH_PROBES, KEY_BYTES, VALUE_BYTES};
+use tallygrid_proto::v1::condition::Test;
+use tallygrid_proto::v1::{
+    CommitRequest, Condition, Counter, Expiry, Guard, Increment, Kind, Put, ReadRequest, ReadResponse, ScanRequest,
+    Value,
+};
 
 use super::runs::{self, Order};
 use super::*;
-use crate::layout::key_hash;
 use crate::raft::tests::{Saver, encoded};
 use crate::shard::Shard;
 use crate::verdict::only_result;
-use crate::wire::{ShardCommand, ShardVersions, Verdicts};
+use crate::wire::{ShardCommand, ShardVersions};
 
 const SHARDS: usize = 3;
 const SESSION: u64 = 9;
 const KEYS: usize = 12;
-const SMALL: Limits = Limits { window_bytes: 2000, outbox_bytes: 6000 };
+const SMALL: Limits = Limits { window_bytes: 3000, outbox_bytes: 9000, returned_totals: 40 };
 
 fn apply(sequencer: &mut Sequencer, command: Command) -> Vec<Verdict> {
-    let reply = sequencer.apply(encoded(&SequencerCommand { command: Some(command) })).unwrap();
-    Verdicts::decode(reply).unwrap().verdicts.into_iter().map(Verdict::from_code).collect()
+    decide(sequencer, &command.into()).verdicts.into_iter().map(Verdict::from_code).collect()
+}
+
+fn decide(sequencer: &mut Sequencer, command: &SequencerCommand) -> Decisions {
+    Decisions::decode(sequencer.apply(encoded(command)).unwrap()).unwrap()
 }
 
 fn packed(batches: impl IntoIterator<Item = Vec<u8>>) -> Command {
@@ -46,6 +51,10 @@ fn shard_holding(key: &str) -> usize {
     shard_of(key_hash(key.as_bytes()), SHARDS)
 }
 
+fn some_value(random: &mut Rng) -> Bytes {
+    vec![random.u8(..2); [0, 50][random.usize(..2)]].into()
+}
+
 /// What the grid should hold after some version.
 #[derive(Clone, Default)]
 struct Model {
@@ -53,22 +62,32 @@ struct Model {
     counters: BTreeMap<String, i128>,
     /// By key, and whether it is the counter.
     written: BTreeMap<(String, bool), u64>,
+    deadlines: BTreeMap<(String, bool), u64>,
 }
 
 impl Model {
-    fn after(&self, batch: &CommitRequest, version: u64) -> Self {
+    fn after(&self, batch: &CommitRequest, version: u64, unix_ms: u64) -> Self {
         let mut next = self.clone();
         for key in &batch.deletes {
             next.values.remove(key);
         }
         for key in &batch.counter_deletes {
             next.counters.remove(key);
+            next.deadlines.remove(&(key.clone(), true));
         }
         next.values.extend(batch.puts.iter().map(|put| (put.key.clone(), put.value.clone())));
         for add in &batch.increments {
             *next.counters.entry(add.key.clone()).or_default() += i128::from(add.delta);
         }
         let values = batch.deletes.iter().chain(batch.puts.iter().map(|put| &put.key)).map(|key| (key.clone(), false));
+        values.clone().for_each(|slot| _ = next.deadlines.remove(&slot));
+        for Expiry { key, counter, at_unix_ms, after_ms, keep_existing } in &batch.expiries {
+            let exists = if *counter { next.counters.contains_key(key) } else { next.values.contains_key(key) };
+            if exists && !(*keep_existing && next.deadline(key, *counter) != 0) {
+                next.deadlines.insert((key.clone(), *counter), after_ms.map_or(*at_unix_ms, |ms| unix_ms + ms));
+            }
+            next.written.insert((key.clone(), *counter), version);
+        }
         let counters = batch.counter_deletes.iter().chain(batch.increments.iter().map(|add| &add.key));
         next.written.extend(values.chain(counters.map(|key| (key.clone(), true))).map(|slot| (slot, version)));
         next
@@ -76,6 +95,42 @@ impl Model {
 
     fn holds(&self, guard: &Guard) -> bool {
         self.written.get(&(guard.key.clone(), guard.counter)).is_none_or(|version| *version <= guard.unchanged_since)
+    }
+
+    fn first_unmet(&self, batch: &CommitRequest) -> Option<u64> {
+        let meets = |Condition { key, test }: &Condition| match test.as_ref().unwrap() {
+            Test::ValueEquals(value) => self.values.get(key) == Some(value),
+            Test::ValueExists(exists) => self.values.contains_key(key) == *exists,
+            Test::CounterExists(exists) => self.counters.contains_key(key) == *exists,
+            Test::CounterAtLeast(bound) => self.total(key) >= i128::from(*bound),
+            Test::CounterAtMost(bound) => self.total(key) <= i128::from(*bound),
+        };
+        batch.conditions.iter().position(|condition| !meets(condition)).map(|position| position as u64)
+    }
+
+    fn total(&self, key: &str) -> i128 {
+        self.counters.get(key).copied().unwrap_or(0)
+    }
+
+    fn deadline(&self, key: &str, counter: bool) -> u64 {
+        self.deadlines.get(&(key.into(), counter)).copied().unwrap_or(0)
+    }
+
+    /// As a shard answers.
+    fn read(&self, version: u64, keys: &ReadRequest) -> ReadResponse {
+        let value = |key: &String| Value {
+            key: String::new(),
+            value: self.values.get(key).cloned(),
+            expires_unix_ms: self.deadline(key, false),
+        };
+        let counter = |key: &String| Counter {
+            key: String::new(),
+            total: self.total(key).to_string(),
+            exists: self.counters.contains_key(key),
+            expires_unix_ms: self.deadline(key, true),
+        };
+        let (values, counters) = (keys.values.iter().map(value).collect(), keys.counters.iter().map(counter).collect());
+        ReadResponse { version, values, counters }
     }
 }
 
@@ -93,6 +148,13 @@ struct World {
     travelling: Vec<(usize, Bytes)>,
     /// The version and the last writes that each waiting reader was given.
     readers: Vec<(u64, Vec<u64>)>,
+    /// What the batch with each version returned.
+    returned: BTreeMap<u64, Vec<i128>>,
+    unix_ms: u64,
+    /// On their way to the sequencer, each with the time that its shard went by.
+    sweeps: Vec<(Sweep, u64)>,
+    /// The shards of a node that says that it is full, and how often that has been aged.
+    full: (u64, u32),
     seen: BTreeSet<&'static str>,
 }
 
@@ -108,14 +170,19 @@ impl World {
             sent: Vec::new(),
             travelling: Vec::new(),
             readers: Vec::new(),
+            returned: BTreeMap::new(),
+            unix_ms: 1,
+            sweeps: Vec::new(),
+            full: (0, 0),
             seen: BTreeSet::new(),
         }
     }
 
-    fn apply(&mut self, command: Command) -> Vec<Verdict> {
-        let verdicts = apply(&mut self.sequencer, command.clone());
-        assert_eq!(apply(&mut self.restored, command), verdicts);
-        verdicts
+    fn apply(&mut self, command: impl Into<SequencerCommand>) -> Decisions {
+        let command = command.into();
+        let decisions = decide(&mut self.sequencer, &command);
+        assert_eq!(decide(&mut self.restored, &command), decisions);
+        decisions
     }
 
     fn some<T>(&mut self, one_in: usize, make: impl Fn(&mut Rng, String) -> T) -> Vec<T> {
@@ -125,7 +192,7 @@ impl World {
     }
 
     fn new_batch(&mut self) -> usize {
-        let latest = self.sequencer.log.head.version;
+        let (latest, now) = (self.sequencer.log.head.version, self.unix_ms);
         let batch = CommitRequest {
             session: SESSION,
             sequence: self.sent.len() as u64 + 1,
@@ -135,7 +202,23 @@ impl World {
             }),
             deletes: self.some(4, |_, key| key),
             counter_deletes: self.some(6, |_, key| key),
-            puts: self.some(2, |random, key| Put { key, value: vec![random.u8(..); random.usize(..50)].into() }),
+            puts: self.some(2, |random, key| Put { key, value: some_value(random) }),
+            expiries: self.some(2, |random, key| {
+                let (at_unix_ms, after_ms) =
+                    [(0, None), (now + random.u64(..40), None), (0, Some(random.u64(..40)))][random.usize(..3)];
+                Expiry { key, counter: random.bool(), at_unix_ms, after_ms, keep_existing: random.bool() }
+            }),
+            conditions: self.some(3, |random, key| {
+                let test = match random.usize(..5) {
+                    0 => Test::ValueEquals(some_value(random)),
+                    1 => Test::ValueExists(random.bool()),
+                    2 => Test::CounterExists(random.bool()),
+                    3 => Test::CounterAtLeast(random.i64(-1..3)),
+                    _ => Test::CounterAtMost(random.i64(-1..3)),
+                };
+                Condition { key, test: Some(test) }
+            }),
+            return_counters: self.some(3, |_, key| key),
             increments: self
                 .some(1, |random, key| Increment { key, delta: [0, 1, i64::MIN, i64::MAX][random.usize(..4)] }),
         };
@@ -143,32 +226,138 @@ impl World {
         self.sent.len() - 1
     }
 
+    /// What a node saw of a batch's keys, lately or long ago, if it has looked.
+    fn observe(&mut self, position: usize, at: usize) -> Option<Observation> {
+        let (encoded, mut batch) = (self.sent[at].0.encode_to_vec(), Batch::default());
+        batch.read(&encoded).unwrap();
+        let age = [self.random.u64(..6), self.random.u64(..30)][self.random.usize(..2)];
+        let version = self.sequencer.log.head.version.saturating_sub(age);
+        let seen = batch.observation(&self.models[version as usize].read(version, &batch.keys_to_observe())).unwrap();
+        (!batch.probes.is_empty() && self.random.usize(..8) > 0)
+            .then_some(Observation { batch: position as u32, ..seen })
+    }
+
     fn commit(&mut self) {
         let mut chosen = Vec::new();
         for _ in 0..self.random.usize(1..5) {
-            let is_repeat = !self.sent.is_empty() && self.random.usize(..4) == 0;
-            chosen.push(if is_repeat { self.random.usize(..self.sent.len()) } else { self.new_batch() });
+            let age = [self.random.usize(..10), self.random.usize(..1000)][self.random.usize(..2)];
+            let repeat = self.sent.len().checked_sub(1 + age).filter(|_| self.random.usize(..3) == 0);
+            chosen.push(repeat.unwrap_or_else(|| self.new_batch()));
         }
+        let observations: Vec<_> = (0..).zip(&chosen).map(|(position, at)| self.observe(position, *at)).collect();
         let floor = self.sequencer.log.head.floor;
-        let verdicts = self.apply(packed(chosen.iter().map(|at| self.sent[*at].0.encode_to_vec())));
+        self.unix_ms += 1;
+        let Decisions { verdicts, totals } = self.apply(SequencerCommand {
+            command: Some(packed(chosen.iter().map(|at| self.sent[*at].0.encode_to_vec()))),
+            unix_ms: self.unix_ms,
+            observations: observations.iter().flatten().cloned().collect(),
+        });
         assert_eq!(verdicts.len(), chosen.len());
-        for (at, verdict) in chosen.into_iter().zip(verdicts) {
+        for ((at, verdict), seen) in
+            chosen.into_iter().zip(verdicts.into_iter().map(Verdict::from_code)).zip(observations)
+        {
             let (batch, recorded) = &mut self.sent[at];
             let model = self.models.last().unwrap();
+            let mut grown = batch.puts.iter().map(|put| &put.key).chain(batch.increments.iter().map(|add| &add.key));
+            let is_out_of_memory = grown.any(|key| self.full.0 >> shard_holding(key) & 1 == 1);
             let kind = match verdict {
                 _ if recorded.is_some() => (*recorded == Some(verdict)).then_some("repeat"),
                 Verdict::Done(version) => {
-                    assert!(batch.guards.iter().all(|guard| model.holds(guard)));
-                    self.models.push(model.after(batch, version));
+                    assert!(batch.guards.iter().all(|guard| model.holds(guard)) && !is_out_of_memory);
+                    assert_eq!(model.first_unmet(batch), None);
+                    let was_unmet =
+                        seen.is_some_and(|seen| self.models[seen.version as usize].first_unmet(batch).is_some());
+                    self.seen.extend(was_unmet.then_some("caught up"));
+                    let after = model.after(batch, version, self.unix_ms);
+                    self.returned.insert(version, batch.return_counters.iter().map(|key| after.total(key)).collect());
+                    self.models.push(after);
                     (version == self.models.len() as u64 - 1).then_some("done")
                 }
                 Verdict::GuardFailed(guard) => (!model.holds(&batch.guards[guard as usize])).then_some("failed"),
                 Verdict::GuardTooOld(guard) => (batch.guards[guard as usize].unchanged_since < floor).then_some("old"),
+                Verdict::ConditionFailed(position) => (model.first_unmet(batch) == Some(position)).then_some("unmet"),
+                // Never for a write in between, which would be a conflict.
+                Verdict::Unobserved => seen.is_none_or(|seen| seen.version < floor).then_some("unobserved"),
+                Verdict::MemoryFull => is_out_of_memory.then_some("out of memory"),
                 Verdict::Full => Some("full"),
                 _ => None,
             };
             self.seen.insert(kind.unwrap_or_else(|| panic!("{verdict:?} for {batch:?}")));
-            *recorded = (verdict != Verdict::Full).then_some(verdict);
+            if let (Verdict::Done(version), false) = (verdict, batch.return_counters.is_empty()) {
+                match totals.iter().find(|totals| totals.version == version) {
+                    Some(found) => {
+                        assert!(
+                            found.totals.iter().map(|total| i128::from(*total)).eq(self.returned[&version].clone())
+                        );
+                        self.seen.extend(recorded.map(|_| "returned again"));
+                    }
+                    None => {
+                        assert!(
+                            self.returned.range(version..).flat_map(|(_, totals)| totals).count()
+                                > SMALL.returned_totals
+                        );
+                        self.seen.insert("forgotten");
+                    }
+                }
+            }
+            *recorded = verdict.is_final().then_some(verdict);
+        }
+    }
+
+    /// Has a shard, however far behind, name its expired keys, and a sweep arrive, however late.
+    fn sweep(&mut self) {
+        let due = self.shards[self.random.usize(..SHARDS)].due(self.unix_ms);
+        self.sweeps.extend(due.map(|sweep| (sweep, self.unix_ms)));
+        let at = self.sweeps.len().saturating_sub(1 + self.random.usize(..3));
+        if let Some((sweep, unix_ms)) = self.sweeps.get(at).cloned() {
+            self.apply_sweep(sweep, unix_ms);
+        }
+    }
+
+    fn apply_sweep(&mut self, sweep: Sweep, unix_ms: u64) {
+        let (before, asked) = (self.sequencer.log.head.version, sweep.values.len() + sweep.counters.len());
+        self.apply(Command::Sweep(sweep));
+        let Some(chunk) = self.sequencer.log.after(before).next() else { return };
+        let deleted = CommitRequest::decode(batch::unpack(&chunk.batches).next().unwrap()).unwrap();
+        let model = self.models.last().unwrap();
+        for (keys, counter) in [(&deleted.deletes, false), (&deleted.counter_deletes, true)] {
+            assert!(keys.iter().all(|key| (1..=unix_ms).contains(&model.deadline(key, counter))), "{deleted:?}");
+        }
+        self.seen.insert(if deleted.deletes.len() + deleted.counter_deletes.len() < asked {
+            "reprieved"
+        } else {
+            "expired"
+        });
+        self.models.push(model.after(&deleted, before + 1, 0));
+    }
+
+    /// Once the shards have caught up and all time has passed, exactly the keys without a deadline are left.
+    fn expire_all(&mut self) {
+        let has_deadline = |model: &Model| model.deadlines.values().any(|deadline| *deadline != 0);
+        for _ in 0..1000 {
+            self.send_runs();
+            self.arrive();
+            let (shard, head) = (self.random.usize(..SHARDS), &self.sequencer.log.head);
+            if let Some(sweep) =
+                self.shards[shard].due(u64::MAX).filter(|sweep| sweep.version >= head.last_writes[shard])
+            {
+                self.apply_sweep(Sweep { version: head.version, ..sweep }, u64::MAX);
+            }
+            if !has_deadline(self.models.last().unwrap()) {
+                return;
+            }
+        }
+        panic!("some keys never expire");
+    }
+
+    fn report_memory(&mut self) {
+        if self.random.usize(..3) == 0 {
+            let full_shards = self.random.u64(..1 << SHARDS) * u64::from(self.random.bool());
+            self.full = (full_shards, 0);
+            self.apply(Command::Memory(MemoryReport { node: 1, full_shards }));
+        } else {
+            self.full = if self.full.1 == 0 { (self.full.0, 1) } else { (0, 1) };
+            self.apply(Command::AgeMemoryReports(true));
         }
     }
 
@@ -207,9 +396,7 @@ impl World {
         for key in (0..KEYS).map(|key| format!("k{key}")) {
             let request = ReadRequest { values: vec![key.clone()], counters: vec![key.clone()] };
             let found = self.shards[shard_holding(&key)].read(version, &request).unwrap();
-            assert_eq!(found.values[0].value.as_ref(), model.values.get(&key));
-            let total = found.counters[0].exists.then(|| found.counters[0].total.parse().unwrap());
-            assert_eq!(total.as_ref(), model.counters.get(&key));
+            assert_eq!(found, model.read(version, &request));
         }
         let mut scanned = BTreeMap::new();
         for shard in &mut self.shards {
@@ -219,6 +406,7 @@ impl World {
                 let range = ScanRequest { kind: Kind::Value.into(), start: from, limit: 2, ..ScanRequest::default() };
                 let page = shard.scan(version, &range).unwrap();
                 for row in page.rows.unwrap().values {
+                    assert_eq!(row.expires_unix_ms, model.deadline(&row.key, false));
                     assert!(scanned.insert(row.key, row.value.unwrap()).is_none());
                 }
                 start = page.next;
@@ -243,7 +431,7 @@ fn readers_see_whole_batches_once_whatever_is_repeated_delayed_or_restored() {
         let mut world = World::new(seed);
         for step in 0..2000 {
             let are_shards_away = step % 500 > 350;
-            match world.random.usize(..10) {
+            match world.random.usize(..12) {
                 _ if step % 400 == 399 => world.checkpoint(),
                 0..3 => world.commit(),
                 3..5 => world.send_runs(),
@@ -251,13 +439,36 @@ fn readers_see_whole_batches_once_whatever_is_repeated_delayed_or_restored() {
                 8 => {
                     world.readers.push((world.sequencer.log.head.version, world.sequencer.log.head.last_writes.clone()))
                 }
+                9 => world.sweep(),
+                10 if step % 4 == 0 => world.report_memory(),
                 _ => world.read(),
             }
         }
+        world.expire_all();
         assert_eq!(world.restored.digest(), world.sequencer.digest());
         seen.append(&mut world.seen);
     }
-    assert_eq!(Vec::from_iter(seen), ["done", "failed", "full", "history", "old", "repeat"]);
+    assert_eq!(
+        seen,
+        [
+            "caught up",
+            "done",
+            "expired",
+            "failed",
+            "forgotten",
+            "full",
+            "history",
+            "old",
+            "out of memory",
+            "reprieved",
+            "repeat",
+            "returned again",
+            "unmet",
+            "unobserved"
+        ]
+        .into_iter()
+        .collect::<BTreeSet<_>>()
+    );
 }
 
 #[test]
@@ -283,11 +494,32 @@ fn a_full_outbox_stops_only_the_batches_that_touch_its_shard() {
 }
 
 #[test]
+fn a_counter_expires_however_often_it_is_added_to() {
+    let mut sequencer = opened(SMALL);
+    let window = Expiry { key: "k".into(), counter: true, after_ms: Some(1), keep_existing: true, ..Expiry::default() };
+    for sequence in 1..=3 {
+        let batch = CommitRequest { expiries: vec![window.clone()], ..adding(sequence, "k") };
+        apply(&mut sequencer, packed([batch.encode_to_vec()]));
+    }
+    let sweep = Command::Sweep(Sweep { version: 1, values: Vec::new(), counters: vec!["k".into()] });
+    let versions = [sweep.clone(), sweep].map(|sweep| {
+        apply(&mut sequencer, sweep);
+        sequencer.log.head.version
+    });
+    assert_eq!(versions, [4, 4]);
+}
+
+#[test]
 fn a_flawed_batch_is_refused_alone() {
     let put = |value_bytes| vec![Put { key: "k".into(), value: vec![0; value_bytes].into() }];
     let guards = vec![Guard { key: "k".into(), unchanged_since: 50, counter: false }];
     let mut not_text = adding(1, "k").encode_to_vec();
     not_text.extend([4 << 3 | 2, 1, 0xff]);
+    let asking = |sequence, test, count| {
+        let conditions = vec![Condition { key: "k".into(), test }; count];
+        CommitRequest { conditions, ..adding(sequence, "k") }.encode_to_vec()
+    };
+    let both_times = Expiry { key: "k".into(), at_unix_ms: 1, after_ms: Some(1), ..Expiry::default() };
     let cases = [
         (vec![0x3a, 0x05, 0x0a], Verdict::Malformed),
         (not_text, Verdict::BadKey),
@@ -301,6 +533,12 @@ fn a_flawed_batch_is_refused_alone() {
             Verdict::Done(1),
         ),
         (adding(3, "k").encode_to_vec(), Verdict::IdReused),
+        (asking(3, None, 1), Verdict::Malformed),
+        (asking(3, Some(Test::CounterAtLeast(0)), BATCH_PROBES + 1), Verdict::TooManyProbes),
+        (asking(4, Some(Test::CounterAtLeast(0)), BATCH_PROBES), Verdict::Unobserved),
+        (adding(5, "k").encode_to_vec(), Verdict::Done(2)),
+        (asking(5, Some(Test::CounterAtLeast(0)), 1), Verdict::IdReused),
+        (CommitRequest { expiries: vec![both_times], ..adding(6, "k") }.encode_to_vec(), Verdict::Malformed),
     ];
     let (batches, verdicts): (Vec<_>, Vec<_>) = cases.into_iter().unzip();
     assert_eq!(apply(&mut opened(Limits::default()), packed(batches)), verdicts);

@@ -3,6 +3,8 @@
 //! It applies runs of committed batches, each chained to the one before, and nothing that a run holds can make it fail.
 //! It remembers what the last few runs replaced, so that it can answer as of a version that other shards have too.
 
+mod namespace;
+mod rows;
 mod small_bytes;
 mod table;
 
@@ -12,21 +14,23 @@ use std::io;
 use bytes::Bytes;
 use tallygrid_proto::limits::READ_BYTES;
 use tallygrid_proto::planted::planted;
-use tallygrid_proto::v1::{Counter, Kind, ReadRequest, ReadResponse, ScanRequest, ScanResponse, Value};
+use tallygrid_proto::v1::{Counter, Kind, ReadRequest, ReadResponse, Reason, ScanRequest, ScanResponse, Value};
 use tonic::Status;
 
 use crate::disk::{damaged, decode, trailing_number};
 use crate::raft::{Changes, Machine};
 use crate::verdict::{Verdict, mix, reply};
-use crate::wire::{Run, ShardCommand, ShardPage};
+use crate::wire::{Run, ShardCommand, ShardPage, Sweep};
+use namespace::Namespace;
 use small_bytes::SmallBytes;
-use table::Table;
 
 /// How much history is kept besides the last command's, and how much for a scan that is under way.
 const HISTORY_BYTES: usize = 2 << 20;
 const PINNED_HISTORY_BYTES: usize = 64 << 20;
 const PAGE_ROWS: usize = 1024;
 const PAGE_BYTES: usize = 256 << 10;
+/// The values, and the counters, that one sweep deletes.
+const SWEPT_KEYS: usize = 2048;
 
 const VERSION_ROW: u8 = b'a';
 const COUNTER_ROW: u8 = b'c';
@@ -36,8 +40,8 @@ const VALUE_ROW: u8 = b'v';
 pub struct Shard {
     /// The last write that it has applied.
     pub version: u64,
-    values: Table<SmallBytes>,
-    counters: Table<i128>,
+    values: Namespace<SmallBytes>,
+    counters: Namespace<[u8; 16]>,
     /// The runs that can be undone, oldest first. Each replica has its own.
     history: VecDeque<Remembered>,
     history_bytes: usize,
@@ -58,21 +62,24 @@ impl Shard {
         if run.after != self.version && !planted("shard-takes-repeats") {
             return;
         }
+        let replaced_values = run.values.iter().map(|change| &*change.key);
+        let deleted_counters = run.counters.iter().filter(|change| change.deleted).map(|change| &*change.key);
+        let deadline_bytes = self.values.retime(replaced_values, &run.value_deadlines)
+            + self.counters.retime(deleted_counters, &run.counter_deadlines);
         let values = run
             .values
             .iter()
             .map(|change| (&*change.key, |_: Option<&SmallBytes>| change.value.as_deref().map(SmallBytes::from)));
         let counters = run.counters.iter().map(|change| {
             // Overflow would take 2^64 increments.
-            let add = |total: Option<&i128>| {
-                [total.copied().filter(|_| !change.deleted), change.delta()]
-                    .into_iter()
-                    .flatten()
-                    .reduce(i128::wrapping_add)
+            let add = |total: Option<&[u8; 16]>| {
+                let before = total.copied().filter(|_| !change.deleted).map(i128::from_le_bytes);
+                [before, change.delta()].into_iter().flatten().reduce(i128::wrapping_add).map(i128::to_le_bytes)
             };
             (&*change.key, add)
         });
-        let bytes = self.values.apply(values) + self.counters.apply(counters) + size_of::<Remembered>();
+        let content_bytes = self.values.contents.apply(values) + self.counters.contents.apply(counters);
+        let bytes = content_bytes + deadline_bytes + size_of::<Remembered>();
         self.history.push_back(Remembered {
             after: run.after,
             first_version: run.first_version,
@@ -99,6 +106,18 @@ impl Shard {
         self.prune_history();
     }
 
+    /// An estimate of the memory that its keys take.
+    pub fn bytes(&self) -> usize {
+        self.values.bytes() + self.counters.bytes()
+    }
+
+    /// The first of the keys whose deadlines have come by a time, if there are any.
+    pub fn due(&self, unix_ms: u64) -> Option<Sweep> {
+        let values: Vec<_> = self.values.due(unix_ms).take(SWEPT_KEYS).map(Bytes::copy_from_slice).collect();
+        let counters: Vec<_> = self.counters.due(unix_ms).take(SWEPT_KEYS).map(Bytes::copy_from_slice).collect();
+        (values.len() + counters.len() > 0).then_some(Sweep { version: self.version, values, counters })
+    }
+
     /// How many runs to undo for the state at `version`. The shard must have its last write up to that version.
     fn runs_since(&self, version: u64) -> Result<usize, Status> {
         let kept = self.history.partition_point(|run| run.last_version <= version);
@@ -109,18 +128,19 @@ impl Shard {
         match is_readable {
             _ if planted("read-latest") => Ok(0),
             true => Ok(self.history.len() - kept),
-            false => Err(Status::out_of_range(format!("version {version} is no longer kept: start again"))),
+            false => Err(Reason::VersionTooOld.status(format!("version {version} is no longer kept: start again"))),
         }
     }
 
     /// Answers in the order asked, and leaves the keys out.
     pub fn read(&self, version: u64, keys: &ReadRequest) -> Result<ReadResponse, Status> {
         let runs = self.runs_since(version)?;
-        let found: Vec<_> = keys.values.iter().map(|key| self.values.get(key.as_bytes(), runs)).collect();
+        let found: Vec<_> = keys.values.iter().map(|key| self.values.contents.get(key.as_bytes(), runs)).collect();
         check_read_bytes(found.iter().flatten().map(|value| value.len()).sum())?;
-        let values = found.into_iter().map(|found| value(b"", found)).collect();
-        let counters = keys.counters.iter().map(|key| counter(b"", self.counters.get(key.as_bytes(), runs))).collect();
-        Ok(ReadResponse { version, values, counters })
+        let values = keys.values.iter().zip(found).map(|(key, found)| self.value(key.as_bytes(), found, runs));
+        let counter =
+            |key: &String| self.counter(key.as_bytes(), self.counters.contents.get(key.as_bytes(), runs), runs);
+        Ok(ReadResponse { version, values: values.collect(), counters: keys.counters.iter().map(counter).collect() })
     }
 
     pub fn scan(&mut self, version: u64, range: &ScanRequest) -> Result<ShardPage, Status> {
@@ -132,12 +152,14 @@ impl Shard {
         let size = (if range.limit == 0 { PAGE_ROWS } else { range.limit.min(PAGE_ROWS as u64) as usize }, PAGE_BYTES);
         let mut rows = ScanResponse { version, ..ScanResponse::default() };
         let next = if range.kind() == Kind::Counter {
-            let page = self.counters.page(start, in_range, size, runs);
-            rows.counters = page.rows.into_iter().map(|(key, total)| counter(key, Some(total))).collect();
+            let page = self.counters.contents.page(start, in_range, size, runs);
+            let row = |(key, total)| Counter { key: text(key), ..self.counter(key, Some(total), runs) };
+            rows.counters = page.rows.into_iter().map(row).collect();
             page.next.map(text)
         } else {
-            let page = self.values.page(start, in_range, size, runs);
-            rows.values = page.rows.into_iter().map(|(key, found)| value(key, Some(found))).collect();
+            let page = self.values.contents.page(start, in_range, size, runs);
+            let row = |(key, found)| Value { key: text(key), ..self.value(key, Some(found), runs) };
+            rows.values = page.rows.into_iter().map(row).collect();
             page.next.map(text)
         };
         if next.is_some() {
@@ -145,14 +167,29 @@ impl Shard {
         }
         Ok(ShardPage { rows: Some(rows), next })
     }
+
+    /// Without its key.
+    fn value(&self, key: &[u8], found: Option<&SmallBytes>, runs_back: usize) -> Value {
+        let value = found.map(|value| Bytes::copy_from_slice(value));
+        Value { key: String::new(), value, expires_unix_ms: self.values.deadline(key, runs_back) }
+    }
+
+    /// Without its key.
+    fn counter(&self, key: &[u8], found: Option<&[u8; 16]>, runs_back: usize) -> Counter {
+        Counter {
+            key: String::new(),
+            total: found.map_or(0, |total| i128::from_le_bytes(*total)).to_string(),
+            exists: found.is_some(),
+            expires_unix_ms: self.counters.deadline(key, runs_back),
+        }
+    }
 }
 
 pub fn check_read_bytes(bytes: usize) -> Result<(), Status> {
     match bytes <= READ_BYTES {
         true => Ok(()),
-        false => Err(Status::invalid_argument(format!(
-            "the answer would be over the limit of {READ_BYTES} bytes: read fewer keys"
-        ))),
+        false => Err(Reason::AnswerTooLarge
+            .status(format!("the answer would be over the limit of {READ_BYTES} bytes: read fewer keys"))),
     }
 }
 
@@ -161,20 +198,17 @@ pub fn text(key: &[u8]) -> String {
     String::from_utf8_lossy(key).into()
 }
 
-fn value(key: &[u8], found: Option<&SmallBytes>) -> Value {
-    Value { key: text(key), value: found.map(|value| Bytes::copy_from_slice(value)) }
-}
-
-fn counter(key: &[u8], found: Option<&i128>) -> Counter {
-    Counter { key: text(key), total: found.unwrap_or(&0).to_string(), exists: found.is_some() }
-}
-
 impl Machine for Shard {
     fn apply(&mut self, command: Bytes) -> io::Result<Bytes> {
         // Before, not after: readers are waiting for versions within this command.
         self.prune_history();
         decode::<ShardCommand>(command)?.runs.iter().for_each(|run| self.apply_run(run));
         Ok(reply([Verdict::Done(self.version)]))
+    }
+
+    /// About two thousand keys, each of which may miss the cache.
+    fn quick_command_bytes(&self) -> usize {
+        64 << 10
     }
 
     fn write_changes(&mut self, changes: &mut Changes) {
@@ -190,8 +224,8 @@ impl Machine for Shard {
     fn restore(&mut self, key: &[u8], value: &[u8]) -> io::Result<()> {
         match key {
             [VERSION_ROW] => trailing_number(value).map(|version| self.version = version),
-            [COUNTER_ROW, key @ ..] => self.counters.restore(key, value),
-            [VALUE_ROW, key @ ..] => self.values.restore(key, value),
+            [kind, key @ ..] if kind.eq_ignore_ascii_case(&COUNTER_ROW) => self.counters.restore(*kind, key, value),
+            [kind, key @ ..] if kind.eq_ignore_ascii_case(&VALUE_ROW) => self.values.restore(*kind, key, value),
             _ => Err(damaged("a checkpoint has a row of an unknown kind")),
         }
     }

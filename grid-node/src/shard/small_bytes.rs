@@ -1,7 +1,6 @@
-use std::borrow::Borrow;
 use std::cmp::Ordering;
-
 use std::ops::Deref;
+use std::sync::Arc;
 
 /// Enough for a UUID, and with the length and the tag it makes 40 bytes.
 const INLINE_BYTES: usize = 38;
@@ -10,7 +9,15 @@ const INLINE_BYTES: usize = 38;
 #[derive(Clone)]
 pub enum SmallBytes {
     Inline(u8, [u8; INLINE_BYTES]),
-    Heap(Box<[u8]>),
+    /// Shared with the history and the next checkpoint.
+    Heap(Arc<[u8]>),
+}
+
+/// About what bytes of this length take besides their place in a table.
+pub fn heap_bytes(len: usize) -> usize {
+    const COUNTS_BYTES: usize = 16;
+    // The allocator rounds up, by an eighth on average.
+    if len <= INLINE_BYTES { 0 } else { COUNTS_BYTES + len + len / 8 }
 }
 
 impl From<&[u8]> for SmallBytes {
@@ -36,8 +43,8 @@ impl Deref for SmallBytes {
     }
 }
 
-impl Borrow<[u8]> for SmallBytes {
-    fn borrow(&self) -> &[u8] {
+impl AsRef<[u8]> for SmallBytes {
+    fn as_ref(&self) -> &[u8] {
         self
     }
 }

@@ -1,52 +1,35 @@
 //! A sorted table that can also be read as it was a few runs ago.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::ops::Bound::{Included, Unbounded};
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::small_bytes::SmallBytes;
+use super::rows::Rows;
+use super::small_bytes::{SmallBytes, heap_bytes};
 use crate::disk::damaged;
 use crate::raft::Changes;
 use crate::verdict::mix;
 
-/// What a table holds, as bytes.
-pub trait Content: Clone {
-    fn with_bytes<T>(&self, use_them: impl FnOnce(&[u8]) -> T) -> T;
-    fn from_bytes(bytes: &[u8]) -> Option<Self>;
-}
+/// What a table holds.
+pub trait Content: Clone + AsRef<[u8]> + for<'a> TryFrom<&'a [u8]> + Send + 'static {}
 
-impl Content for SmallBytes {
-    fn with_bytes<T>(&self, use_them: impl FnOnce(&[u8]) -> T) -> T {
-        use_them(self)
-    }
+impl Content for SmallBytes {}
 
-    fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        Some(bytes.into())
-    }
-}
+/// A little-endian number. An `i128` would pad each row to a multiple of 16 bytes.
+impl<const BYTES: usize> Content for [u8; BYTES] {}
 
-impl Content for i128 {
-    fn with_bytes<T>(&self, use_them: impl FnOnce(&[u8]) -> T) -> T {
-        use_them(&self.to_le_bytes())
-    }
-
-    fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        bytes.try_into().ok().map(Self::from_le_bytes)
-    }
-}
-
-/// What the keys of one run held before it, sorted by key.
-type Undo<C> = Vec<(SmallBytes, Option<C>)>;
+/// What the keys of one run held before it, or after it, sorted by key.
+type Image<C> = Vec<(SmallBytes, Option<C>)>;
 
 pub struct Table<C> {
-    rows: BTreeMap<SmallBytes, C>,
-    /// Oldest run first.
-    undos: VecDeque<Undo<C>>,
-    /// The keys of each run since the last checkpoint, one run after another.
-    unsaved: Vec<SmallBytes>,
+    rows: Rows<C>,
+    /// An estimate of the memory that the rows take, the same on every replica.
+    pub bytes: usize,
+    /// From before each run that can be undone, oldest first.
+    undos: VecDeque<Image<C>>,
+    /// From after each run since the last checkpoint, oldest first.
+    unsaved: Vec<Image<C>>,
 }
 
 /// The rows of a part of a range, and the key at which the rest begins.
@@ -57,7 +40,7 @@ pub struct Page<'a, C> {
 
 impl<C> Default for Table<C> {
     fn default() -> Self {
-        Self { rows: BTreeMap::new(), undos: VecDeque::new(), unsaved: Vec::new() }
+        Self { rows: Rows::default(), bytes: 0, undos: VecDeque::new(), unsaved: Vec::new() }
     }
 }
 
@@ -67,26 +50,20 @@ impl<C: Content> Table<C> {
         &mut self,
         changes: impl ExactSizeIterator<Item = (&'a [u8], F)>,
     ) -> usize {
-        let (mut undo, mut bytes) = (Vec::with_capacity(changes.len()), 0);
+        let (mut undo, mut redo, mut bytes) = (Vec::with_capacity(changes.len()), Vec::with_capacity(changes.len()), 0);
         for (key, change) in changes {
-            let key = SmallBytes::from(key);
-            let before = match self.rows.entry(key.clone()) {
-                Entry::Occupied(mut row) => Some(match change(Some(row.get())) {
-                    Some(content) => row.insert(content),
-                    None => row.remove(),
-                }),
-                Entry::Vacant(place) => {
-                    if let Some(content) = change(None) {
-                        place.insert(content);
-                    }
-                    None
-                }
-            };
+            let (key, mut after) = (SmallBytes::from(key), None);
+            let before = self.rows.update(&key, |content| {
+                after = change(content);
+                after.clone()
+            });
+            self.bytes = self.bytes + row_bytes(&key, after.as_ref()) - row_bytes(&key, before.as_ref());
             bytes += size_of::<(SmallBytes, Option<C>)>() + key.len() + before.as_ref().map_or(0, len);
-            self.unsaved.push(key.clone());
+            redo.push((key.clone(), after));
             undo.push((key, before));
         }
         self.undos.push_back(undo);
+        self.unsaved.extend((!redo.is_empty()).then_some(redo));
         bytes
     }
 
@@ -113,9 +90,7 @@ impl<C: Content> Table<C> {
         runs_back: usize,
     ) -> Page<'_, C> {
         let (mut page, mut bytes) = (Page { rows: BTreeMap::new(), next: None }, 0);
-        for (key, content) in
-            self.rows.range::<[u8], _>((Included(start), Unbounded)).take_while(|(key, _)| in_range(key))
-        {
+        for (key, content) in self.rows.from(start).take_while(|(key, _)| in_range(key)) {
             if page.rows.len() >= max_rows || bytes >= max_bytes {
                 page.next = Some(key);
                 break;
@@ -137,33 +112,44 @@ impl<C: Content> Table<C> {
         page
     }
 
-    fn latest(&self, runs: usize) -> impl DoubleEndedIterator<Item = &Undo<C>> {
+    fn latest(&self, runs: usize) -> impl DoubleEndedIterator<Item = &Image<C>> {
         self.undos.range(self.undos.len() - runs..)
     }
 
     pub fn write_changes(&mut self, row_kind: u8, changes: &mut Changes) {
-        // Sorted, both look-ups here and RocksDB's inserts find their places in cache.
-        let mut keys = std::mem::take(&mut self.unsaved);
-        keys.sort();
-        keys.dedup();
-        for key in keys {
-            match self.rows.get(&key) {
-                Some(content) => content.with_bytes(|bytes| changes.put(&[&[row_kind], &key], bytes)),
-                None => changes.delete(&[&[row_kind], &key]),
+        let runs = std::mem::take(&mut self.unsaved);
+        changes.later(move |changes| {
+            // Sorted, RocksDB's inserts find their places in cache. The sort is stable, so a key's last run comes first.
+            let mut rows: Vec<_> = runs.iter().rev().flatten().collect();
+            rows.sort_by_key(|(key, _)| key);
+            rows.dedup_by_key(|(key, _)| key);
+            for (key, content) in rows {
+                match content {
+                    Some(content) => changes.put(&[&[row_kind], key], content.as_ref()),
+                    None => changes.delete(&[&[row_kind], key]),
+                }
             }
-        }
+        });
     }
 
     pub fn restore(&mut self, key: &[u8], stored: &[u8]) -> io::Result<()> {
-        self.rows.insert(key.into(), C::from_bytes(stored).ok_or_else(|| damaged("a counter has the wrong length"))?);
+        let content = C::try_from(stored).map_err(|_| damaged("a number has the wrong length"))?;
+        self.bytes += row_bytes(key, Some(&content));
+        self.rows.update(&key.into(), |_| Some(content));
         Ok(())
     }
 
     pub fn digest(&self) -> u64 {
-        self.rows.iter().fold(0, |hash, (key, content)| mix(mix(hash, xxh3_64(key)), content.with_bytes(xxh3_64)))
+        self.rows.from(&[]).fold(0, |hash, (key, content)| mix(mix(hash, xxh3_64(key)), xxh3_64(content.as_ref())))
     }
 }
 
 fn len(content: &impl Content) -> usize {
-    content.with_bytes(<[u8]>::len)
+    content.as_ref().len()
+}
+
+fn row_bytes<C: Content>(key: &[u8], content: Option<&C>) -> usize {
+    // Half as much again, for the room in leaves and in the allocator's pages.
+    let place = size_of::<(SmallBytes, C)>() * 3 / 2;
+    content.map_or(0, |content| place + heap_bytes(key.len()) + heap_bytes(len(content)))
 }
