@@ -34,7 +34,11 @@ pub enum Command {
 pub async fn run(command: Command, global: &Global) -> Result<()> {
     let keyspaces = match command {
         Command::Backup { path } => {
-            let keyspaces = [global.client()?];
+            let grid = global.client()?;
+            let keyspaces = match global.named_keyspace() {
+                Some(_) => vec![grid],
+                None => grid.keyspaces().await?.iter().map(|keyspace| grid.in_keyspace(&keyspace.name)).collect(),
+            };
             let contents = backup::take(&keyspaces, &path, &stop_requests(false)?).await?;
             eprintln!("Wrote {} bytes to {}.", path.metadata()?.len(), path.display());
             contents

@@ -2,6 +2,7 @@
 
 use anyhow::bail;
 use tallygrid_cluster::Readiness;
+use tallygrid_pipeline::runtime::Restore;
 
 use crate::Global;
 
@@ -10,6 +11,10 @@ pub async fn run(global: &Global) -> anyhow::Result<()> {
     let Readiness { grid, obstacle } = global.client()?.call(ask).await?;
     if let Some(obstacle) = obstacle {
         bail!("not ready: {obstacle}");
+    }
+    // A node without a pipeline does not know of restores.
+    if grid.is_some() && Restore::is_under_way(&global.client()?).await? {
+        bail!("not ready: {}", Restore::UNDER_WAY);
     }
     let mut rows = global.rows(&["state", "nodes", "shards", "partitions"]);
     rows.write([

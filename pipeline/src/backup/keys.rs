@@ -63,7 +63,9 @@ impl<'a> Scanner<'a> {
                     }
                 }
                 Ok(None) => self.next = (kind == Kind::Value).then_some((Kind::Counter, String::new())),
-                Err(Error::TooOld(cause) | Error::Unavailable(cause)) => tracing::debug!("scanning on: {cause}"),
+                Err(Error::TooOld(cause) | Error::Unavailable(cause) | Error::Overloaded(cause)) => {
+                    tracing::debug!("scanning on: {cause}")
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -83,8 +85,12 @@ impl<'a> Scanner<'a> {
 }
 
 async fn rows<T>(scan: &mut Scan<T>, content: fn(T) -> Content) -> Result<Option<Vec<BackupKey>>, Error> {
-    let row = |(key, stored)| BackupKey { key, content: Some(content(stored)), expires_unix_ms: 0 };
-    Ok(scan.next_page().await?.map(|page| page.into_iter().map(row).collect()))
+    let row = |(key, stored, deadline): (_, _, Option<u64>)| BackupKey {
+        key,
+        content: Some(content(stored)),
+        expires_unix_ms: deadline.unwrap_or(0),
+    };
+    Ok(scan.next_page_with_deadlines().await?.map(|page| page.into_iter().map(row).collect()))
 }
 
 /// A scan, and all that changed from its beginning until a little after `version`.

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use tallygrid_client::{Batch, Client, Partition};
+use tallygrid_client::{Batch, Client, Expiry, Partition};
 use tallygrid_proto::v1::backup_key::Content;
 use tallygrid_proto::v1::backup_part::Part;
-use tallygrid_proto::v1::{BackupKey, BackupPart, BackupStream};
+use tallygrid_proto::v1::{BackupKey, BackupKeyspace, BackupPart, BackupStream};
 
 use super::file::{CUT_SHORT, Reader};
 use super::keys::{Scanner, stays_with_system};
@@ -74,11 +74,17 @@ impl Backup {
         work.await.context("the restore is not finished, and the system is not whole: run it again")
     }
 
-    /// The keyspaces that are still to be restored, each checked.
+    /// The keyspaces that are still to be restored, each checked. Missing ones are created once the others have passed.
     async fn targets(&self, grid: &Client) -> Result<Vec<Target<'_>>> {
-        let mut targets = Vec::new();
-        for contents in &self.keyspaces {
-            let name = &contents.keyspace.name;
+        let (existing, mut targets) = (grid.keyspaces().await?, Vec::new());
+        let is_missing = |contents: &Contents| existing.iter().all(|keyspace| keyspace.name != contents.keyspace.name);
+        let mut keyspaces: Vec<&Contents> = self.keyspaces.iter().collect();
+        keyspaces.sort_by_key(|contents| is_missing(contents));
+        for contents in keyspaces {
+            let BackupKeyspace { name, shards, partitions } = &contents.keyspace;
+            if is_missing(contents) {
+                grid.create_keyspace(name, Some(*shards), Some(*partitions)).await?;
+            }
             let target = Target::check(grid.in_keyspace(name), contents, self.checksum).await;
             targets.extend(target.with_context(|| format!("cannot restore the keyspace `{name}`"))?);
         }
@@ -173,8 +179,8 @@ impl<'a> Target<'a> {
 
     async fn keys(&mut self, rows: Vec<BackupKey>) -> Result<()> {
         let mut batch = Batch::new();
-        for BackupKey { key, content /*EXP expires_unix_ms*/, .. } in rows {
-            //EXP let expire = if matches!(content, Some(Content::Total(_))) { Batch::expire_counter } else { Batch::expire };
+        for BackupKey { key, content, expires_unix_ms } in rows {
+            let expire = if matches!(content, Some(Content::Total(_))) { Batch::expire_counter } else { Batch::expire };
             match content.context("the backup has a key with no content")? {
                 Content::Value(value) => _ = batch.put(&key, value),
                 Content::Total(total) => {
@@ -186,9 +192,9 @@ impl<'a> Target<'a> {
                     }
                 }
             }
-            //EXP if expires_unix_ms > 0 {
-            //EXP     expire(&mut batch, &key, Expiry::AtUnixMs(expires_unix_ms));
-            //EXP }
+            if expires_unix_ms > 0 {
+                expire(&mut batch, &key, Expiry::AtUnixMs(expires_unix_ms));
+            }
         }
         self.commit(batch).await
     }

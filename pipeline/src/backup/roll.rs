@@ -34,7 +34,7 @@ enum Change {
     Delete,
     Put(Bytes),
     Add(i128),
-    //EXP Expire { unix_ms: u64, keep_existing: bool },
+    Expire { unix_ms: u64, keep_existing: bool },
 }
 
 fn changes_in(batch: CommittedBatch) -> impl Iterator<Item = (Id, Change)> {
@@ -43,11 +43,11 @@ fn changes_in(batch: CommittedBatch) -> impl Iterator<Item = (Id, Change)> {
     // A copy, since a slice would keep all of its frame in memory.
     let puts = batch.puts.into_iter().map(|put| ((Kind::Value, put.key), Change::Put(put.value.to_vec().into())));
     let adds = batch.increments.into_iter().map(|add| ((Kind::Counter, add.key), Change::Add(add.delta.into())));
-    //EXP let expiries = batch.expiries.into_iter().map(|expiry| {
-    //EXP     let change = Change::Expire { unix_ms: expiry.at_unix_ms, keep_existing: expiry.keep_existing };
-    //EXP     ((if expiry.counter { Kind::Counter } else { Kind::Value }, expiry.key), change)
-    //EXP });
-    deletes.chain(counter_deletes).chain(puts).chain(adds) //EXP .chain(expiries)
+    let expiries = batch.expiries.into_iter().map(|expiry| {
+        let change = Change::Expire { unix_ms: expiry.at_unix_ms, keep_existing: expiry.keep_existing };
+        ((if expiry.counter { Kind::Counter } else { Kind::Value }, expiry.key), change)
+    });
+    deletes.chain(counter_deletes).chain(puts).chain(adds).chain(expiries)
 }
 
 /// One key's changes, folded into a few that have the same effect.
@@ -59,14 +59,13 @@ impl Changes {
         match (&change, &mut self.0[..]) {
             (Change::Delete | Change::Put(_), _) => self.0 = vec![change],
             // The counter exists from its first increment on, and deadlines do not touch its total.
-            (
-                Change::Add(delta),
-                [.., Change::Add(sum)], /*EXP | [.., Change::Add(sum), Change::Expire { .. }]*/
-            ) => *sum += delta,
-            //EXP (Change::Expire { keep_existing: false, .. }, [.., last @ Change::Expire { .. }]) => *last = change,
-            //EXP (Change::Expire { unix_ms: fallback, .. }, [.., Change::Expire { unix_ms, .. }]) => {
-            //EXP     *unix_ms = if *unix_ms == 0 { *fallback } else { *unix_ms };
-            //EXP }
+            (Change::Add(delta), [.., Change::Add(sum)] | [.., Change::Add(sum), Change::Expire { .. }]) => {
+                *sum += delta
+            }
+            (Change::Expire { keep_existing: false, .. }, [.., last @ Change::Expire { .. }]) => *last = change,
+            (Change::Expire { unix_ms: fallback, .. }, [.., Change::Expire { unix_ms, .. }]) => {
+                *unix_ms = if *unix_ms == 0 { *fallback } else { *unix_ms };
+            }
             _ => self.0.push(change),
         }
     }
@@ -84,8 +83,9 @@ impl Changes {
                 Change::Add(delta) => {
                     let before: i128 = if let Some(Content::Total(total)) = &content { total.parse()? } else { 0 };
                     content = Some(Content::Total(before.wrapping_add(delta).to_string()));
-                } //EXP Change::Expire { keep_existing, .. } if content.is_none() || keep_existing && expires_unix_ms > 0 => {}
-                  //EXP Change::Expire { unix_ms, .. } => expires_unix_ms = unix_ms,
+                }
+                Change::Expire { keep_existing, .. } if content.is_none() || keep_existing && expires_unix_ms > 0 => {}
+                Change::Expire { unix_ms, .. } => expires_unix_ms = unix_ms,
             }
         }
         Ok(content.is_some().then_some(BackupKey { key, content, expires_unix_ms }))
@@ -157,7 +157,7 @@ fn gather(
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
-    use tallygrid_proto::v1::{/*EXP Expiry,*/ Increment, Put};
+    use tallygrid_proto::v1::{Expiry, Increment, Put};
 
     use super::*;
 
@@ -180,7 +180,13 @@ mod tests {
                     0 => batch.deletes.push(key),
                     1 => batch.counter_deletes.push(key),
                     2 => batch.puts.push(Put { key, value: vec![random.u8(..); random.usize(..300)].into() }),
-                    //EXP 3..9 => batch.expiries.push(Expiry { key, counter: random.bool(), at_unix_ms: random.u64(..3), after_ms: None, keep_existing: random.bool() }),
+                    3..9 => batch.expiries.push(Expiry {
+                        key,
+                        counter: random.bool(),
+                        at_unix_ms: random.u64(..3),
+                        after_ms: None,
+                        keep_existing: random.bool(),
+                    }),
                     _ => batch.increments.push(Increment { key, delta: random.i64(..) }),
                 }
             }
@@ -190,15 +196,15 @@ mod tests {
             for Increment { key, delta } in &batch.increments {
                 self.counters.entry(key.clone()).or_default().0 += i128::from(*delta);
             }
-            //EXP for Expiry { key, counter, at_unix_ms, keep_existing, .. } in &batch.expiries {
-            //EXP     let deadline = match counter {
-            //EXP         true => self.counters.get_mut(key).map(|(_, deadline)| deadline),
-            //EXP         false => self.values.get_mut(key).map(|(_, deadline)| deadline),
-            //EXP     };
-            //EXP     if let Some(deadline) = deadline.filter(|deadline| !keep_existing || **deadline == 0) {
-            //EXP         *deadline = *at_unix_ms;
-            //EXP     }
-            //EXP }
+            for Expiry { key, counter, at_unix_ms, keep_existing, .. } in &batch.expiries {
+                let deadline = match counter {
+                    true => self.counters.get_mut(key).map(|(_, deadline)| deadline),
+                    false => self.values.get_mut(key).map(|(_, deadline)| deadline),
+                };
+                if let Some(deadline) = deadline.filter(|deadline| !keep_existing || **deadline == 0) {
+                    *deadline = *at_unix_ms;
+                }
+            }
             self.log.push(batch);
         }
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use prost::Message;
 use tallygrid_client::{Client, Error};
 use tallygrid_proto::v1::backup_key::Content;
@@ -31,7 +31,7 @@ pub async fn take(keyspaces: &[Client], path: &Path, stop: &CancellationToken) -
     let mut output = Output { writer: Writer::new(file)?, folder, stop, contents: Contents::default() };
     let mut contents = Vec::new();
     for grid in keyspaces {
-        output.keyspace(grid).await?;
+        output.keyspace(grid).await.with_context(|| format!("cannot back up the keyspace `{}`", grid.keyspace()))?;
         contents.push(std::mem::take(&mut output.contents));
     }
     output.write(Part::End(BackupEnd { time: jiff::Timestamp::now().as_second() }))?;
@@ -68,9 +68,7 @@ impl Output<'_> {
     }
 
     async fn keyspace(&mut self, grid: &Client) -> Result<()> {
-        if Restore::read(grid).await?.is_some_and(|restore| !restore.done) {
-            bail!(Restore::UNDER_WAY);
-        }
+        ensure!(!Restore::is_under_way(grid).await?, Restore::UNDER_WAY);
         let (status, stop) = (grid.status().await?, self.stop);
         let (shards, partitions) = (status.shards, status.partitions);
         self.write(Part::Keyspace(BackupKeyspace { name: grid.keyspace().into(), shards, partitions }))?;

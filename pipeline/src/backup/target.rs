@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use tallygrid_client::Client;
+use tallygrid_proto::keyspace::DEFAULT_KEYSPACE;
 use tallygrid_proto::v1::GetStatsRequest;
 use tallygrid_proto::v1::backup_key::Content;
 use tallygrid_proto::v1::stage_service_client::StageServiceClient;
@@ -20,11 +21,11 @@ const STATS_PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn check_partitions(grid: &Client, contents: &Contents) -> Result<()> {
     let (saved, here) = (contents.keyspace.partitions, grid.status().await?.partitions);
-    ensure!(
-        saved == here,
-        "the backup's streams have {saved} partitions, and these have {here}: start an empty system with \
-         `partitions = {saved}` in its config"
-    );
+    let remedy = match grid.keyspace() {
+        DEFAULT_KEYSPACE => format!("start an empty system with `partitions = {saved}` in its config"),
+        _ => "drop the keyspace, and the restore creates it".into(),
+    };
+    ensure!(saved == here, "the backup's streams have {saved} partitions, and these have {here}: {remedy}");
     Ok(())
 }
 

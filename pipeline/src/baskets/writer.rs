@@ -122,6 +122,7 @@ impl Writer {
 
     /// Stores a page of a backup, once the server has found that it lacks the rows before the demand's offsets.
     pub async fn import(&self, demand: &BasketDemand, page: &BasketPage) -> Result<(), Status> {
+        self.stage.unpaused().await;
         let session = self.session()?;
         if !meets(&*session.reach(demand).await, demand) {
             return Err(Status::unavailable("it is behind"));

@@ -38,8 +38,8 @@ impl Restore {
         serde_json::from_slice(value).ok()
     }
 
-    pub async fn read(grid: &Client) -> Result<Option<Self>> {
-        Ok(grid.get(Self::KEY).await?.1.as_deref().and_then(Self::parse))
+    pub async fn is_under_way(grid: &Client) -> Result<bool> {
+        Ok(grid.get(Self::KEY).await?.1.as_deref().and_then(Self::parse).is_some_and(|restore| !restore.done))
     }
 
     /// Returns once every live process has acted on this state.
