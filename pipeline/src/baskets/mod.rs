@@ -63,7 +63,7 @@ pub struct Settings {
     pub stores: Vec<StoreUrl>,
     /// Names the process across restarts. Its servers are named after it.
     pub name: String,
-    /// The least number of copies of a basket. It counts only when the first server starts.
+    /// The least number of copies of a basket. It counts when the first server starts, and when a lone node gains a second.
     pub copies: u32,
     /// Keeps the process's servers for the members that are pinned to this group.
     pub group: String,

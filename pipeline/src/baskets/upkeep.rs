@@ -8,10 +8,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
 use tallygrid_client::Partition;
-use tallygrid_proto::v1::{Basket, BasketCopy, BasketLedger, BasketServer, DescribeResponse, ShardingConfig};
+use tallygrid_proto::v1::change_sharding_request::Change;
+use tallygrid_proto::v1::{
+    Basket, BasketCopy, BasketLedger, BasketServer, DescribeResponse, SetShardingDefaults, ShardingConfig,
+};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::changes::baskets_mut;
+use super::changes::{self, Reports, baskets_mut};
 use super::config::{self, Sharding};
 use super::servers::Servers;
 use super::writer::{Session, Writer};
@@ -45,7 +48,7 @@ pub struct Upkeep {
     pub url: StoreUrl,
     /// What the config is to say about this server.
     pub entry: BasketServer,
-    /// For the config, if this server is the first.
+    /// For the config, if this server is the first, or the second of a grid that has grown.
     pub copies: u32,
     pub opened: Condition,
 }
@@ -71,8 +74,9 @@ impl Upkeep {
     async fn open(&self) -> Result<Tender<'_>> {
         let (name, directory) = (&self.writer.name, &self.servers.directory);
         let (store, stored) = stores::open(&self.url).await.with_context(|| format!("cannot open {}", self.url))?;
-        let count = directory.grid.status().await?.partitions;
-        let partitions: Vec<_> = (0..count).map(|number| directory.grid.partition(STREAM, number)).collect();
+        let status = directory.grid.status().await?;
+        let partitions: Vec<_> =
+            (0..status.partitions).map(|number| directory.grid.partition(STREAM, number)).collect();
         if let Some(stored) = &stored {
             ensure!(stored.format <= ledger::FORMAT, "{} was written by a newer tallygrid", self.url);
             let extents = try_join_all(partitions.iter().map(Partition::describe)).await?;
@@ -98,7 +102,7 @@ impl Upkeep {
             let has_sole_copy = directory.refresh().await?.baskets().any(is_sole);
             ensure!(!has_sole_copy, "{} is empty, but {name} has the only copy of a basket: give its store", self.url);
         }
-        let sharding = directory.update(|config| self.join(config, stored.as_ref())).await?;
+        let sharding = directory.update(|config| self.join(config, stored.as_ref(), status.members.len())).await?;
         let ledger = stored.unwrap_or_else(|| BasketLedger {
             format: ledger::FORMAT,
             grid: sharding.config.grid,
@@ -109,7 +113,7 @@ impl Upkeep {
         Ok(Tender { upkeep: self, session: Session::new(store, ledger).into(), partitions, consumer })
     }
 
-    fn join(&self, config: &mut ShardingConfig, stored: Option<&BasketLedger>) -> Result<()> {
+    fn join(&self, config: &mut ShardingConfig, stored: Option<&BasketLedger>, nodes: usize) -> Result<()> {
         if config.format == 0 {
             (config.format, config.grid, config.copies) = (config::FORMAT, fastrand::u64(1..), self.copies);
             (config.period_months, config.basket_count) = (DEFAULT_PERIOD_MONTHS, DEFAULT_BASKET_COUNT);
@@ -121,8 +125,19 @@ impl Upkeep {
             let held = baskets_mut(config).filter(|basket| stored.baskets.contains_key(&basket.id));
             held.for_each(|basket| basket.copies.push(copy.clone()));
         }
+        let is_second = config.servers.len() == 1 && !config.servers.contains_key(&self.writer.name);
         let entry = config.servers.entry(self.writer.name.clone()).or_default();
         *entry = BasketServer { drained: entry.drained, ..self.entry.clone() };
+        // One copy was all that a lone node could keep, and is too few for the cluster that it has grown into.
+        if is_second && nodes > 1 && config.copies == 1 && self.copies > 1 {
+            let two_copies =
+                Change::Defaults(SetShardingDefaults { copies: Some(2), ..SetShardingDefaults::default() });
+            let mut widened = config.clone();
+            match changes::apply(&mut widened, &two_copies, &Reports::new()) {
+                Ok(()) => *config = widened,
+                Err(error) => tracing::warn!("baskets stay at one copy: {error:#}"),
+            }
+        }
         Ok(())
     }
 }

@@ -170,3 +170,20 @@ async fn an_empty_store_is_refused_in_the_place_of_the_only_copy() -> Result<()>
     feed.stored().await;
     Ok(feed.check().await?)
 }
+
+#[tokio::test]
+async fn a_lone_node_that_gains_a_second_gives_it_a_copy_of_every_basket() -> Result<()> {
+    let cluster = cluster(1).start().await?;
+    let feed = Feed::of(&cluster, 10);
+    feed.hour(0).await?;
+    feed.stored().await;
+    cluster.add_node().await?;
+    let copies_on =
+        |rows: &str, server: &str| rows.lines().filter(|row| row.contains(server) && row.contains("complete")).count();
+    let is_copied = async || {
+        let rows = cluster.run(&["baskets", "list", "--format", "csv"]).await.unwrap_or_default();
+        [copies_on(&rows, "node-1"), copies_on(&rows, "node-2")] == [6, 6]
+    };
+    eventually("both nodes have all six baskets", is_copied).await;
+    Ok(())
+}
