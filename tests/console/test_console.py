@@ -245,7 +245,7 @@ class OnSeparateServers(ConsoleTest):
         page.get_by_role("link", name="water").click()
         expect(page.locator(".leader[data-group^='water/']")).to_have_count(4)
         output(BINARY, f"--addr={first}", "nodes", "drain", "4")
-        expect(page.locator("[data-node='4']")).to_contain_text("draining")
+        expect(page.locator("[data-node='4']")).to_contain_text("drained")
         expect(page.locator("[data-node='4'] .replica:not(.none)")).to_have_count(0)
 
     def test_it_is_not_served_under_the_name_of_another_site(self) -> None:

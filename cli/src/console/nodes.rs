@@ -51,6 +51,7 @@ fn node(member: &Member, answer: &Result<StatusResponse>) -> Value {
     };
     let state = match member.state() {
         MemberState::Unspecified | MemberState::Active => None,
+        MemberState::Draining if member.replicas == 0 => Some("drained"),
         MemberState::Draining => Some("draining"),
         MemberState::Leaving => Some("leaving"),
     };
