@@ -41,7 +41,7 @@ impl Database {
         let version = |path: &PathBuf| path.file_name()?.to_str()?.parse::<u32>().ok();
         let installed = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|entry| entry.path());
         let programs = installed.max_by_key(version).map(|newest| newest.join("bin")).unwrap_or_default();
-        fs::write(folder.path().join("password"), PASSWORD)?;
+        let login = write_password(&folder)?;
         let mut initdb = unprivileged(programs.join("initdb"), folder.path())?;
         initdb.args("-D data -U tallygrid -A md5 --pwfile password -E UTF8 --locale C --no-sync".split(' '));
         let made = tokio::process::Command::from(initdb).output().await.context("install the package postgresql")?;
@@ -49,7 +49,7 @@ impl Database {
         let options = format!("-D data -h 127.0.0.1 -p {} -c unix_socket_directories=", ports.first.port());
         let program = programs.join("postgres").display().to_string();
         let database = Self {
-            url: format!("postgres://tallygrid:{PASSWORD}@{}/postgres", ports.first),
+            url: format!("postgres://tallygrid@{}/postgres?{login}", ports.first),
             command: [program].into_iter().chain(options.split(' ').map(String::from)).collect(),
             crash: Signal::SIGQUIT,
             ready: "ready to accept connections",
@@ -75,7 +75,7 @@ impl Database {
         let debian = Path::new("/usr/sbin/clickhouse-server");
         let program = if debian.exists() { debian } else { Path::new("clickhouse-server") };
         let database = Self {
-            url: format!("clickhouse://default:{PASSWORD}@{}/default", ports.first),
+            url: format!("clickhouse://default@{}/default?{}", ports.first, write_password(&folder)?),
             command: vec![program.display().to_string(), "--config-file=config.xml".into()],
             crash: Signal::SIGKILL,
             ready: "Ready for connections",
@@ -146,6 +146,13 @@ impl Drop for Database {
     fn drop(&mut self) {
         let _ = self.kill();
     }
+}
+
+/// Returns the option by which a store's URL names the file.
+fn write_password(folder: &TempDir) -> Result<String> {
+    let file = folder.path().join("password");
+    fs::write(&file, PASSWORD)?;
+    Ok(format!("password_file={}", file.display()))
 }
 
 fn new_folder() -> Result<TempDir> {

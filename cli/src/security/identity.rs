@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
-use tallygrid_client::Connector;
+use tallygrid_proto::transport::{Connector, cryptography};
 use tokio_rustls::rustls::client::WebPkiServerVerifier;
 use tokio_rustls::rustls::client::danger::ServerCertVerifier;
-use tokio_rustls::rustls::crypto::ring::default_provider;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::{ClientCertVerifierBuilder, WebPkiClientVerifier};
@@ -54,7 +53,7 @@ impl Identity {
     /// Asks for a certificate without insisting, since clients have tokens instead. A bad one ends the handshake.
     pub fn server_config(&self) -> Result<ServerConfig> {
         let callers = self.caller_verifier().allow_unauthenticated().build()?;
-        let mut config = ServerConfig::builder_with_provider(default_provider().into())
+        let mut config = ServerConfig::builder_with_provider(cryptography())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(callers)
             .with_single_cert(self.chain.clone(), self.key.clone_key())?;
@@ -67,8 +66,7 @@ impl Identity {
         let (own, rest, now) = (&self.chain[0], &self.chain[1..], UnixTime::now());
         let check = || {
             let servers =
-                WebPkiServerVerifier::builder_with_provider(self.authorities.clone(), default_provider().into())
-                    .build()?;
+                WebPkiServerVerifier::builder_with_provider(self.authorities.clone(), cryptography()).build()?;
             servers.verify_server_cert(own, rest, &ServerName::try_from(host)?, &[], now)?;
             self.caller_verifier().build()?.verify_client_cert(own, rest, now)?;
             anyhow::Ok(())
@@ -78,7 +76,7 @@ impl Identity {
     }
 
     fn caller_verifier(&self) -> ClientCertVerifierBuilder {
-        WebPkiClientVerifier::builder_with_provider(self.authorities.clone(), default_provider().into())
+        WebPkiClientVerifier::builder_with_provider(self.authorities.clone(), cryptography())
     }
 
     pub fn expiry(&self) -> Result<Timestamp> {

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use tallygrid_pipeline::baskets;
 use tallygrid_pipeline::metering;
 use tallygrid_pipeline::runtime::Runtime;
-use tallygrid_pipeline::store::StoreUrl;
+use tallygrid_pipeline::store::{StoreUrl, holds_password};
 use tallygrid_pipeline::tweets::{self, Location};
 use tonic::service::RoutesBuilder;
 
@@ -93,13 +93,13 @@ impl Roles<'_> {
         // Without baskets to store, --store can only be meant for tweets.
         let suits = |url: &&String| url.starts_with("postgres") || !self.roles.contains(&Role::Writer);
         let url = self.args.tweet_store.as_ref().or(self.args.store.iter().find(suits));
-        url.map_or_else(|| Ok(StoreUrl::Embedded(self.data.join("tweets"))), |url| url.parse())
+        url.map_or_else(|| Ok(StoreUrl::Embedded(self.data.join("tweets"))), |url| parse_store(url))
     }
 
     fn baskets(&self) -> Result<baskets::Settings> {
         let mut stores = Vec::new();
         if self.roles.contains(&Role::Writer) {
-            stores = self.args.store.iter().map(|url| url.parse()).collect::<Result<_>>()?;
+            stores = self.args.store.iter().map(|url| parse_store(url)).collect::<Result<_>>()?;
             if stores.is_empty() {
                 stores.push(StoreUrl::Embedded(self.data.join("baskets")));
             }
@@ -112,4 +112,16 @@ impl Roles<'_> {
             router: self.roles.contains(&Role::Router),
         })
     }
+}
+
+/// A URL from the environment may hold a password. Anyone on the machine can read one in the arguments.
+fn parse_store(url: &str) -> Result<StoreUrl> {
+    let store = url.parse()?;
+    let is_argument = std::env::args_os().any(|argument| argument.to_string_lossy().ends_with(url));
+    ensure!(
+        !(is_argument && holds_password(url)),
+        "every user of this machine can read a password on the command line. Write {store}?password_file=FILE, or set \
+         PGPASSWORD or CLICKHOUSE_PASSWORD"
+    );
+    Ok(store)
 }

@@ -1,21 +1,26 @@
-//! ClickHouse over plain HTTP, which old and new servers speak alike.
+//! ClickHouse over HTTP, which old and new servers speak alike.
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use http::{HeaderValue, Request, Uri};
 use http_body_util::{BodyExt, Full};
+use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use tokio_rustls::rustls::ClientConfig;
 
-use super::{CONNECT_TIMEOUT, SILENCE, check_login};
+use super::login::{self, Login};
+use super::{CONNECT_TIMEOUT, SILENCE};
 
 const DEFAULT_PORT: u16 = 8123;
+const DEFAULT_TLS_PORT: u16 = 8443;
 /// Under the three seconds after which the server closes an idle connection.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Without `wait_end_of_query`, a query that fails midway has already answered "200 OK".
@@ -28,12 +33,14 @@ pub struct ClickHouseUrl {
     password: HeaderValue,
     address: String,
     database: String,
+    scheme: &'static str,
+    tls: Arc<ClientConfig>,
 }
 
 /// A client of one database.
 pub struct ClickHouse {
     url: ClickHouseUrl,
-    http: Client<HttpConnector, Full<Bytes>>,
+    http: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
 }
 
 impl ClickHouseUrl {
@@ -44,6 +51,8 @@ impl ClickHouseUrl {
         connector.set_keepalive(Some(SILENCE));
         connector.set_keepalive_interval(Some(SILENCE));
         connector.set_nodelay(true);
+        connector.enforce_http(false);
+        let connector = HttpsConnector::from((connector, self.tls.clone()));
         let http = Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_TIMEOUT).build(connector);
         ClickHouse { url: self.clone(), http }
     }
@@ -52,9 +61,9 @@ impl ClickHouseUrl {
 impl ClickHouse {
     /// Runs one statement, followed by its data if it is an insert, and returns the whole answer.
     pub async fn run(&self, statement: impl Into<Bytes>) -> Result<Bytes> {
-        let ClickHouseUrl { user, password, address, database } = &self.url;
+        let ClickHouseUrl { user, password, address, database, scheme, .. } = &self.url;
         let database = utf8_percent_encode(database, NON_ALPHANUMERIC);
-        let request = Request::post(format!("http://{address}/?database={database}&{SETTINGS}"))
+        let request = Request::post(format!("{scheme}://{address}/?database={database}&{SETTINGS}"))
             .header("X-ClickHouse-User", user)
             .header("X-ClickHouse-Key", password)
             .body(Full::new(statement.into()))?;
@@ -73,8 +82,11 @@ impl FromStr for ClickHouseUrl {
 
     fn from_str(url: &str) -> Result<Self> {
         const UNREADABLE: &str = "the ClickHouse URL cannot be read";
-        check_login(url)?;
+        let Login { url, password, tls } = Login::parse(url, "CLICKHOUSE_PASSWORD")?;
         let uri: Uri = url.parse().context(UNREADABLE)?;
+        // A misspelt sslmode must not pass for none.
+        ensure!(uri.query().is_none(), "a ClickHouse URL's only options are password_file, sslmode and sslrootcert");
+        let (scheme, default_port) = if tls.is_some() { ("https", DEFAULT_TLS_PORT) } else { ("http", DEFAULT_PORT) };
         let authority = uri.authority().context(UNREADABLE)?;
         let (login, address) = authority.as_str().rsplit_once('@').unwrap_or(("default", authority.as_str()));
         let has_port = address != authority.host();
@@ -82,7 +94,7 @@ impl FromStr for ClickHouseUrl {
         let decode = |part: &str| percent_decode_str(part).decode_utf8_lossy().into_owned();
         let (user, password) = match login.split_once(':') {
             Some((user, password)) => (user, decode(password)),
-            None => (login, std::env::var("CLICKHOUSE_PASSWORD").unwrap_or_default()),
+            None => (login, password.unwrap_or_default()),
         };
         let mut password = HeaderValue::from_bytes(password.as_bytes()).context(UNREADABLE)?;
         password.set_sensitive(true);
@@ -90,8 +102,10 @@ impl FromStr for ClickHouseUrl {
         Ok(Self {
             user: decode(user),
             password,
-            address: format!("{}:{}", authority.host(), authority.port_u16().unwrap_or(DEFAULT_PORT)),
+            address: format!("{}:{}", authority.host(), authority.port_u16().unwrap_or(default_port)),
             database: if database.is_empty() { "default".into() } else { decode(database) },
+            scheme,
+            tls: tls.map_or_else(|| login::tls(None), Ok)?.into(),
         })
     }
 }

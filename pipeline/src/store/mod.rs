@@ -1,6 +1,7 @@
 //! How the pipelines name and open their databases.
 
 mod clickhouse;
+mod login;
 mod postgres;
 
 use std::fmt;
@@ -12,6 +13,7 @@ use anyhow::{Result, bail, ensure};
 use rocksdb::{DBCompressionType, DBRecoveryMode, LogLevel, Options};
 
 pub use clickhouse::{ClickHouse, ClickHouseUrl};
+pub use login::holds_password;
 pub use postgres::PostgresUrl;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -42,8 +44,7 @@ impl FromStr for StoreUrl {
             Some(("postgres" | "postgresql", _)) => url.parse().map(Self::Postgres),
             Some(("clickhouse", _)) => url.parse().map(Self::ClickHouse),
             _ => bail!(
-                "a store is rocksdb:FOLDER, postgres://USER:PASSWORD@HOST:PORT/DATABASE or \
-                 clickhouse://USER:PASSWORD@HOST:PORT/DATABASE"
+                "a store is rocksdb:FOLDER, postgres://USER@HOST:PORT/DATABASE or clickhouse://USER@HOST:PORT/DATABASE"
             ),
         }
     }
@@ -63,13 +64,6 @@ impl fmt::Debug for StoreUrl {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         fmt::Display::fmt(self, out)
     }
-}
-
-/// Refuses a URL in which part of the password would be taken for the host, and so be shown.
-fn check_login(url: &str) -> Result<()> {
-    let login = url.split_once("//").and_then(|(_, rest)| rest.rsplit_once('@')).map_or("", |(login, _)| login);
-    ensure!(!login.contains(['@', '/', '?', '#']), "in a store's user and password, write @ / ? # as %40 %2F %3F %23");
-    Ok(())
 }
 
 /// The options that every embedded store starts from. Writes still need `set_sync`.
