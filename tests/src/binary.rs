@@ -18,6 +18,7 @@ pub fn binary(cargo_args: &[&str]) -> Result<PathBuf> {
     cargo.args(["build", "--workspace", "--bin", "tallygrid", "--quiet", "--message-format=json-render-diagnostics"]);
     cargo.args(cargo_args).current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/..")).stderr(Stdio::inherit());
     // Cargo set these for this program. Some build scripts watch them, and would run again.
+    cargo.env_remove("OUT_DIR");
     for (name, _) in std::env::vars_os() {
         if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
             cargo.env_remove(name);

@@ -38,8 +38,9 @@ fn listed(path: &str) -> Option<Need> {
         ("GridService", "Read" | "Scan" | "Watch") => Token(Read),
         ("GridService", "OpenSession" | "Commit" | "CommitStream") => Token(Write),
 
-        ("StreamService", "Fetch" | "Describe") => Token(Read),
+        ("StreamService", "Fetch" | "Describe" | "List") => Token(Read),
         ("StreamService", "OpenProducer" | "Append" | "Hold" | "Release") => Token(Write),
+        ("StreamService", "Import") => Token(Admin),
 
         ("ClusterService", "Status" | "ListKeyspaces") => Token(Read),
         ("ClusterService", "CreateKeyspace" | "DropKeyspace" | "DrainNode" | "RemoveNode") => Token(Admin),
@@ -55,6 +56,7 @@ fn listed(path: &str) -> Option<Need> {
 
         ("TweetService", "DescribeTweetStore" | "ListTweets" | "ListUsers" | "GetTweet" | "GetUser") => Token(Read),
         ("TweetService", "SendTweets") => Token(Write),
+        ("TweetService", "ImportTweets") => Token(Admin),
 
         ("StageService", "GetReadiness" | "GetStats" | "ListDeadLetters") => Token(Read),
         ("StageService", "SetPaused" | "ClearDeadLetters") => Token(Admin),
@@ -64,6 +66,8 @@ fn listed(path: &str) -> Option<Need> {
 
         ("FaultService", "SetFaults") => Token(Admin),
 
+        // A backup and a restore call these.
+        ("BasketWriterService", "ReportBaskets" | "ReadBasket" | "ImportBasket") => Token(Admin),
         ("EnrichmentService" | "AnalysisService" | "BasketWriterService", _) => Node,
         _ => return None,
     })
