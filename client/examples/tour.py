@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("between", nargs=argparse.REMAINDER, help="a command to run before a batch is sent again")
     args = parser.parse_args()
     name = f"python-{time.time_ns()}"
-    with Client(args.addresses) as client:
+    with Client.from_environment(args.addresses) as client:
         commit_once(client, name, args.between)
         commit_many(client, name, args.batches)
         total_readings(client, name, args.meters)

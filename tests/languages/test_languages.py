@@ -13,7 +13,7 @@ from decimal import Decimal
 
 import grpc
 from grpc import StatusCode
-from tallygrid import Batch, Client, Conflict, Error, OutcomeUnknown, Reading
+from tallygrid import Batch, Client, ConditionFailed, Conflict, Error, OutcomeUnknown, Reading
 from tallygrid.nodes import TRANSIENT
 from tallygrid.v1 import grid_pb2, metering_pb2
 from tallygrid.v1.grid_pb2_grpc import GridServiceStub
@@ -185,6 +185,32 @@ class PythonGrid(OnCluster):
             self.client.commit(Batch().guard_counter(self.key, version - 1).add(self.key, 1))
         self.assertEqual(self.count(), 1)
 
+    def test_conditions_test_contents_and_totals_come_back_once(self) -> None:
+        key = self.key
+        first = Batch().if_exists(key, False).if_counter_exists(key, False).put(key, b"a").add(key, 3)
+        request = self.client.prepare(first.return_counter(key))
+        committed = self.client.commit_returning(request)
+        self.client.commit(Batch().if_equals(key, b"a").if_at_least(key, 3).if_at_most(key, 3).add(key, -1))
+        self.assertEqual((committed.totals, self.client.commit_returning(request)), ({key: 3}, committed))
+        for batch in first, Batch().if_equals(key, b"b"), Batch().if_at_least(key, 3), Batch().if_at_most(key, 1):
+            with self.assertRaises(ConditionFailed) as raised:
+                self.client.commit(batch.add(key, 10))
+            self.assertEqual(pickle.loads(pickle.dumps(raised.exception)).reason, "CONDITION_FAILED")
+        self.assertEqual(self.count(), 2)
+
+    def test_deadlines_are_set_kept_removed_and_met(self) -> None:
+        key, far = self.key, datetime(2200, 1, 1, microsecond=7000, tzinfo=UTC)
+        self.client.commit(Batch().put(key, b"").add(key, 1).expire(key, far).expire_counter(key, far))
+        self.client.commit(Batch().expire(key, None).expire_counter(key, timedelta(0), keep_existing=True))
+        found = self.client.read(values=[key], counters=[key])
+        self.assertEqual((found.value_deadlines, found.counter_deadlines), ({}, {key: far}))
+        self.client.commit(Batch().expire(key, timedelta(0)).expire_counter(key, datetime(1970, 1, 1, tzinfo=UTC)))
+        deadline = time.monotonic() + 60
+        while self.client.scan_values(key).values or self.count():
+            self.assertLess(time.monotonic(), deadline, "the keys have not expired")
+            time.sleep(0.05)
+        self.assertRaisesRegex(ValueError, "time zone", Batch().expire, key, far.replace(tzinfo=None))
+
     def test_totals_pass_64_bits_and_empty_values_exist(self) -> None:
         largest = 2**63 - 1
         self.client.commit(Batch().add(self.key, largest).add(self.key, largest).add(self.key, 2).put(self.key, b""))
@@ -199,9 +225,14 @@ class PythonGrid(OnCluster):
         self.assertEqual(len(self.client.read(values=[self.key] * 5).values[self.key]), 1 << 20)
 
     def test_bad_input_is_refused_and_not_called_unknown(self) -> None:
-        for batch in Batch().put("", b""), Batch().put(self.key, bytes(80 << 20)):
+        for key, size, reason in (
+            ("", 0, "BAD_KEY"),
+            ("k", 2 << 20, "VALUE_TOO_LARGE"),
+            ("k", 80 << 20, "REQUEST_TOO_LARGE"),
+        ):
             with self.assertRaises(Error) as raised:
-                self.client.commit(batch)
+                self.client.commit(Batch().put(key, bytes(size)))
+            self.assertEqual(raised.exception.reason, reason)
             self.assertEqual((type(raised.exception), raised.exception.code), (Error, StatusCode.INVALID_ARGUMENT))
         self.assertRaisesRegex(ValueError, "host:port", Client, "http://127.0.0.1:7400")
         self.assertRaises(TypeError, self.client.read, values=self.key)

@@ -1,7 +1,12 @@
 // A tour of tallygrid on generated stubs alone. Failover and retries come from the service config.
 //
 //	tour [flags] HOST:PORT,HOST:PORT,... [a command to run before a batch is sent again]
+//
+// It takes TALLYGRID_CA, TALLYGRID_TOKEN_FILE and TALLYGRID_KEYSPACE from the environment.
 package main
+
+//go:generate -command stubs protoc --proto_path ../../../proto --go_out . --go-grpc_out . --go_opt module=tour --go-grpc_opt module=tour
+//go:generate stubs --go_opt Mtallygrid/v1/grid.proto=tour/tallygridv1,Mtallygrid/v1/metering.proto=tour/tallygridv1 --go-grpc_opt Mtallygrid/v1/grid.proto=tour/tallygridv1,Mtallygrid/v1/metering.proto=tour/tallygridv1 tallygrid/v1/grid.proto tallygrid/v1/metering.proto
 
 import (
 	"context"
@@ -9,6 +14,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"net"
 	"os"
 	"os/exec"
 	"strings"
@@ -17,6 +23,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/resolver/manual"
 
@@ -36,14 +43,42 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+// What every call says besides its message.
+type headers map[string]string
+
+func (h headers) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return h, nil
+}
+
+func (h headers) RequireTransportSecurity() bool {
+	return h["authorization"] != ""
+}
+
+func fromEnvironment() (transport grpc.DialOption, sent headers) {
+	transport, sent = grpc.WithInsecure(), headers{}
+	if ca := os.Getenv("TALLYGRID_CA"); ca != "" {
+		transport = grpc.WithTransportCredentials(must(credentials.NewClientTLSFromFile(ca, "")))
+	}
+	if file := os.Getenv("TALLYGRID_TOKEN_FILE"); file != "" {
+		sent["authorization"] = "Bearer " + strings.TrimSpace(string(must(os.ReadFile(file))))
+	}
+	if keyspace := os.Getenv("TALLYGRID_KEYSPACE"); keyspace != "" {
+		sent["tallygrid-keyspace"] = keyspace
+	}
+	return transport, sent
+}
+
 func connect(addresses []string, serviceConfig string) *grpc.ClientConn {
 	var state resolver.State
 	for _, address := range addresses {
-		state.Addresses = append(state.Addresses, resolver.Address{Addr: address})
+		host, _, err := net.SplitHostPort(address)
+		// Each node's certificate is checked against that node's own name.
+		state.Addresses = append(state.Addresses, resolver.Address{Addr: address, ServerName: must(host, err)})
 	}
 	nodes := manual.NewBuilderWithScheme("nodes")
 	nodes.InitialState(state)
-	return must(grpc.Dial("nodes:///tallygrid", grpc.WithResolvers(nodes), grpc.WithInsecure(),
+	transport, sent := fromEnvironment()
+	return must(grpc.Dial("nodes:///tallygrid", grpc.WithResolvers(nodes), transport, grpc.WithPerRPCCredentials(sent),
 		grpc.WithDefaultServiceConfig(serviceConfig),
 		// gRPC takes no answer over 4 MiB, and retries no request over 256 KiB, unless told to.
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(messageBytes), grpc.MaxRetryRPCBufferSize(messageBytes))))
