@@ -9,7 +9,9 @@ use std::io;
 use bytes::Bytes;
 use prost::Message;
 use tallygrid_proto::limits::{RECORD_OVERHEAD_BYTES, STREAM_CAPACITY_BYTES};
-use tallygrid_proto::v1::{AppendRequest, DescribeResponse, HoldRequest, ImportRequest, ListResponse, ReleaseRequest};
+use tallygrid_proto::v1::{
+    AppendRequest, DescribeResponse, HoldRequest, ImportRequest, ListResponse, Reason, ReleaseRequest,
+};
 use tonic::Status;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -187,10 +189,8 @@ impl Partition {
     pub fn find(&self, name: &str, offset: u64, max_bytes: u64) -> Option<Result<Found, Status>> {
         let stream = self.streams.get(name).filter(|stream| offset < stream.head.end)?;
         let Some(position) = offset.checked_sub(stream.head.start) else {
-            return Some(Err(Status::out_of_range(format!(
-                "offset {offset} is trimmed: the first record is {}",
-                stream.head.start
-            ))));
+            return Some(Err(Reason::VersionTooOld
+                .status(format!("offset {offset} is trimmed: the first record is {}", stream.head.start))));
         };
         let mut bytes = 0;
         let fits = |size: &&u32| {

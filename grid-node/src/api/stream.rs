@@ -1,5 +1,4 @@
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use prost::Message;
 use tallygrid_proto::limits::{BATCH_BYTES, NAME_BYTES};
@@ -7,14 +6,14 @@ use tallygrid_proto::v1::stream_service_server::StreamService;
 use tallygrid_proto::v1::{
     AppendRequest, AppendResponse, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest,
     HoldResponse, ImportRequest, ImportResponse, ListRequest, ListResponse, OpenProducerRequest, OpenProducerResponse,
-    ReleaseRequest, ReleaseResponse,
+    Reason, ReleaseRequest, ReleaseResponse,
 };
 use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
 use super::Api;
-use crate::grid::Grid;
+use crate::grid::{Grid, unix_ms};
 use crate::layout::GroupId;
 use crate::peer::decode_reply;
 use crate::verdict::{Verdict, only_result};
@@ -37,29 +36,27 @@ impl Api {
     ) -> Result<(Arc<Grid>, GroupId), Status> {
         let grid = self.host.grid(metadata).await?;
         if partition >= grid.keyspace.partitions {
-            return Err(Status::invalid_argument(format!(
-                "there is no partition {partition}: streams have {}",
-                grid.keyspace.partitions
-            )));
+            return Err(Reason::Malformed
+                .status(format!("there is no partition {partition}: streams have {}", grid.keyspace.partitions)));
         }
         if !names.iter().all(|name| (1..=NAME_BYTES).contains(&name.len())) {
-            return Err(Status::invalid_argument(format!(
-                "the name of a stream or a consumer must have 1 to {NAME_BYTES} bytes"
-            )));
+            return Err(Reason::Malformed
+                .status(format!("the name of a stream or a consumer must have 1 to {NAME_BYTES} bytes")));
         }
         Ok((grid, GroupId::Partition(partition)))
     }
 }
 
 async fn propose((grid, group): (Arc<Grid>, GroupId), command: Command) -> Result<u64, Status> {
-    let unix_ms = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-    let command = PartitionCommand { command: Some(command), unix_ms };
+    let command = PartitionCommand { command: Some(command), unix_ms: unix_ms() };
     only_result(grid.ask_leader(group, Body::Propose(command.encode_to_vec().into())).await?)
 }
 
 fn check_size(request: &impl Message, records: usize) -> Result<(), Status> {
     if records > RECORDS_PER_APPEND {
-        return Err(Status::invalid_argument(format!("an append is over the limit of {RECORDS_PER_APPEND} records")));
+        return Err(
+            Reason::RequestTooLarge.status(format!("an append is over the limit of {RECORDS_PER_APPEND} records"))
+        );
     }
     if request.encoded_len() > BATCH_BYTES {
         Verdict::BatchTooLarge.result()?;
@@ -86,6 +83,10 @@ impl StreamService for Api {
         let (metadata, _, request) = request.into_parts();
         let target = self.partition(&metadata, request.partition, &[&request.stream]).await?;
         check_size(&request, request.records.len())?;
+        // Known without the partition, so it need not go through the log.
+        if request.producer == 0 || request.sequence == 0 {
+            Verdict::NoId.result()?;
+        }
         let span =
             tracing::debug_span!("append", group = %target.1, producer = request.producer, sequence = request.sequence);
         let offset = propose(target, Command::Append(request)).instrument(span.clone()).await?;
@@ -133,7 +134,7 @@ impl StreamService for Api {
         let target = self.partition(&metadata, request.partition, &[&request.stream]).await?;
         check_size(&request, request.records.len())?;
         if request.offset > HIGHEST_IMPORT_OFFSET {
-            return Err(Status::invalid_argument(format!("an offset is at most {HIGHEST_IMPORT_OFFSET}")));
+            return Err(Reason::Malformed.status(format!("an offset is at most {HIGHEST_IMPORT_OFFSET}")));
         }
         Ok(Response::new(ImportResponse { end_offset: propose(target, Command::Import(request)).await? }))
     }

@@ -16,6 +16,7 @@ use tallygrid_proto::v1::Reason;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
+pub use chores::unix_ms;
 pub use watch::WATCH_STEP_TIME;
 
 use crate::Capacity;
