@@ -15,7 +15,7 @@ pub fn export<'a>(ops: impl Iterator<Item = &'a Op>, out: impl io::Write) -> io:
     for (index, (time, is_completion, op)) in events.into_iter().enumerate() {
         let kind = match op.answer {
             _ if !is_completion => "invoke",
-            Answer::GuardFailed | Answer::Failed | Answer::Refused(_) => "fail",
+            Answer::GuardFailed | Answer::ConditionFailed | Answer::Failed | Answer::Refused(_) => "fail",
             Answer::Unknown => "info",
             _ => "ok",
         };

@@ -40,13 +40,26 @@ pub enum Mutation {
     Delete,
 }
 
+/// On a key's content just before a batch.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Condition {
+    /// A value has this content, or with none, a value or a counter does not exist.
+    Is(Content),
+    Exists,
+    AtLeast(i64),
+    AtMost(i64),
+}
+
 /// A batch. It changes each key at most once.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Write {
     /// The keys that it guards, as they were read at version `since`.
     pub guarded: Vec<(Key, Content)>,
     pub since: u64,
+    pub conditions: Vec<(Key, Condition)>,
     pub mutations: Vec<(Key, Mutation)>,
+    /// The counters whose totals it asks for.
+    pub returns: Vec<Key>,
 }
 
 /// The contents of a family: the model against which the grid is checked.
@@ -56,6 +69,25 @@ pub struct Family([Content; 2 * KEYS as usize]);
 impl Family {
     pub fn get(&self, key: Key) -> &Content {
         &self.0[key.slot()]
+    }
+
+    pub fn total(&self, key: Key) -> i64 {
+        self.get(key).first().copied().unwrap_or(0)
+    }
+
+    pub fn meets_conditions(&self, write: &Write) -> bool {
+        write.conditions.iter().all(|(key, condition)| match condition {
+            Condition::Is(content) => self.get(*key) == content,
+            Condition::Exists => !self.get(*key).is_empty(),
+            Condition::AtLeast(bound) => self.total(*key) >= *bound,
+            Condition::AtMost(bound) => self.total(*key) <= *bound,
+        })
+    }
+
+    /// Whether these are the totals that a write, just applied, was answered with.
+    pub fn has_totals(&self, write: &Write, answer: &Answer) -> bool {
+        let totals = if let Answer::Totals { totals, .. } = answer { &totals[..] } else { &[] };
+        write.returns.iter().map(|key| self.total(*key)).eq(totals.iter().copied())
     }
 
     pub fn apply(&mut self, write: &Write) {
@@ -87,12 +119,18 @@ pub enum Request {
 pub enum Answer {
     /// The version of a write, or the offset of an append.
     Done(u64),
+    /// A write that returned totals.
+    Totals {
+        version: u64,
+        totals: Vec<i64>,
+    },
     Read {
         version: u64,
         contents: Vec<Content>,
     },
     Records(Vec<i64>),
     GuardFailed,
+    ConditionFailed,
     /// Nothing happened, for a reason that the API allows: no node answered a read, or a guard was too old.
     Failed,
     /// A refusal that these requests should never get.
@@ -118,7 +156,7 @@ impl Op {
     /// The write and its version, if this is one that committed.
     pub fn committed(&self) -> Option<(&Write, u64)> {
         match (&self.request, &self.answer) {
-            (Request::Write(write), Answer::Done(version)) => Some((write, *version)),
+            (Request::Write(write), Answer::Done(version) | Answer::Totals { version, .. }) => Some((write, *version)),
             _ => None,
         }
     }

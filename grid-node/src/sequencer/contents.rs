@@ -5,6 +5,7 @@
 //! no conflict, however many they are.
 
 use foldhash::HashMap;
+use tallygrid_proto::planted::planted;
 
 use super::batch::{Key, Probe, Test, unpack};
 use super::recent::RecentWrites;
@@ -42,7 +43,7 @@ impl<'a> Trails<'a> {
                 }
             }
         }
-        for chunk in log.after(oldest) {
+        for chunk in log.after(oldest).filter(|_| !planted("stale-observation")) {
             each_batch(chunk, &mut batch, |version, batch| this.record(batch, version));
         }
         this

@@ -151,7 +151,7 @@ impl Sequencer {
                 let hash = key_hash(key);
                 let shard = 1 << shard_of(hash, self.log.shards());
                 let is_due = self.recent.keeps_deadline(batch::slot(hash, counter), counter, sweep.version);
-                if is_due && shard & backlogged == 0 {
+                if (is_due || planted("unchecked-sweep")) && shard & backlogged == 0 {
                     batch::write_field(field, key, &mut deletes);
                     touched |= shard;
                 }

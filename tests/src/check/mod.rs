@@ -92,8 +92,12 @@ pub mod examples {
 
     pub fn guarded_put(time: Range<u64>, old: &[i64], since: u64, new: &[i64], answer: Answer) -> Op {
         let key = Key::Value(0);
-        let write =
-            Write { guarded: vec![(key, old.into())], since, mutations: vec![(key, Mutation::Put(new.into()))] };
+        let write = Write {
+            guarded: vec![(key, old.into())],
+            since,
+            mutations: vec![(key, Mutation::Put(new.into()))],
+            ..Write::default()
+        };
         op(time, Request::Write(write), answer)
     }
 
@@ -110,6 +114,7 @@ pub mod examples {
 mod tests {
     use super::examples::*;
     use super::*;
+    use crate::history::{Condition, Key, Mutation, Request, Write};
 
     #[test]
     fn a_read_that_overlaps_a_write_may_see_it_or_not() {
@@ -144,6 +149,22 @@ mod tests {
         assert_eq!(kinds_in(&[first.clone(), second(Answer::GuardFailed)]), [""; 0]);
         assert_eq!(kinds_in(&[first, second(Answer::Done(2))]), ["guard ignored", "not serializable"]);
         assert_eq!(kinds_in(&[second(Answer::GuardFailed)]), ["guard failed for nothing"]);
+    }
+
+    #[test]
+    fn a_condition_is_decided_and_a_total_taken_where_the_batch_stands() {
+        let kinds_when = |needed, answer| {
+            let (key, conditions) = (Key::Counter(1), vec![(Key::Counter(1), Condition::AtLeast(needed))]);
+            let write =
+                Write { conditions, mutations: vec![(key, Mutation::Add(-1))], returns: vec![key], ..Write::default() };
+            kinds_in(&[transfer(1..2, 3, 1), op(3..4, Request::Write(write), answer)])
+        };
+        let left = |total| Answer::Totals { version: 2, totals: vec![total] };
+        assert_eq!([kinds_when(3, left(2)), kinds_when(4, Answer::ConditionFailed)], [[""; 0]; 2]);
+        assert_eq!(kinds_when(4, left(2)), ["condition ignored", "not serializable"]);
+        assert_eq!(kinds_when(3, left(3)), ["wrong total", "not serializable"]);
+        assert_eq!(kinds_when(3, Answer::Done(2)), ["wrong total", "not serializable"]);
+        assert_eq!(kinds_when(3, Answer::ConditionFailed), ["not serializable"]);
     }
 
     #[test]

@@ -32,7 +32,13 @@ pub fn check(ops: &[&Op]) -> Result<(), Anomaly> {
                 return Err(Anomaly::new("guard ignored", explanation, [last, op]));
             }
         }
+        if !family.meets_conditions(write) {
+            return Err(Anomaly::new("condition ignored", format!("it committed on {family:?}"), [op]));
+        }
         family.apply(write);
+        if !family.has_totals(write, &op.answer) {
+            return Err(Anomaly::new("wrong total", format!("acknowledged writes leave {family:?}"), [op]));
+        }
     }
     ops.iter().try_for_each(|op| check_refusal(op, &ordered))
 }

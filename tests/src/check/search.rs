@@ -15,17 +15,21 @@ struct Transactions;
 impl Model for Transactions {
     type State = Family;
     /// A read is a batch that changes nothing, guarded on all that it saw.
-    type Op = Write;
+    type Op = (Write, Answer);
     type Metadata = ();
 
     fn init() -> Family {
         Family::default()
     }
 
-    fn step(family: &Family, write: &Write) -> (bool, Family) {
+    fn step(family: &Family, (write, answer): &Self::Op) -> (bool, Family) {
         let mut next = family.clone();
+        if *answer == Answer::ConditionFailed {
+            return (!family.meets_conditions(write), next);
+        }
         next.apply(write);
-        (write.guarded.iter().all(|(key, content)| family.get(*key) == content), next)
+        let guards_hold = write.guarded.iter().all(|(key, content)| family.get(*key) == content);
+        (guards_hold && family.meets_conditions(write) && next.has_totals(write, answer), next)
     }
 }
 
@@ -47,8 +51,15 @@ fn operation(op: &Op) -> Option<Operation<Transactions>> {
             let guarded: Vec<(Key, Content)> = keys.iter().copied().zip(contents.iter().cloned()).collect();
             Write { guarded, ..Write::default() }
         }
+        (Request::Write(write), Answer::ConditionFailed) => write.clone(),
         _ => op.committed()?.0.clone(),
     };
     let (call_time, return_time) = (op.invoked.as_nanos() as i64, op.completed.as_nanos() as i64);
-    Some(Operation { client_id: Some(op.client), call_time, return_time, op: write, metadata: None })
+    Some(Operation {
+        client_id: Some(op.client),
+        call_time,
+        return_time,
+        op: (write, op.answer.clone()),
+        metadata: None,
+    })
 }

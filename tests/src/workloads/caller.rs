@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tallygrid_proto::transport::{Channel, is_transient};
+use tallygrid_proto::v1::Reason;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Response, Status};
 
@@ -62,6 +63,7 @@ pub fn write_answer(answer: Result<u64, Status>) -> Answer {
         Ok(place) => Answer::Done(place),
         Err(status) if is_transient(&status) => Answer::Unknown,
         Err(status) => match status.code() {
+            Code::Aborted if Reason::of(&status) == Reason::ConditionFailed => Answer::ConditionFailed,
             Code::Aborted => Answer::GuardFailed,
             Code::OutOfRange => Answer::Failed,
             Code::FailedPrecondition => Answer::Unknown,

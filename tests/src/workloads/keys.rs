@@ -14,7 +14,7 @@ use tonic::{Code, Response, Status};
 
 use super::caller::{Caller, read_failure, write_answer};
 use super::{Actor, Load, Workload};
-use crate::history::{Anomaly, Answer, Content, KEYS, Key, Mutation, Op, Request, Write};
+use crate::history::{Anomaly, Answer, Condition, Content, KEYS, Key, Mutation, Op, Request, Write};
 
 const FAMILY_STEPS: u32 = 100;
 /// One client in this many commits through the Rust client and its pipelined stream.
@@ -74,7 +74,11 @@ impl<'a> KeyClient<'a> {
 
     async fn step(&mut self) {
         let workload = self.actor.workload;
-        let kind = if matches!(workload, Workload::Counters | Workload::Transfers) { Key::Counter } else { Key::Value };
+        let is_counting = match workload {
+            Workload::Conditions => self.actor.random.u8(..3) > 0,
+            _ => matches!(workload, Workload::Counters | Workload::Transfers),
+        };
+        let kind = if is_counting { Key::Counter } else { Key::Value };
         let mut keys: Vec<Key> = (0..KEYS).map(kind).collect();
         self.actor.random.shuffle(&mut keys);
         let some = keys[..self.actor.random.usize(1..=3)].to_vec();
@@ -98,6 +102,7 @@ impl<'a> KeyClient<'a> {
     async fn plan_write(&mut self, keys: &[Key], count: usize) -> Option<Write> {
         let (workload, unique) = (self.actor.workload, self.actor.unique_number());
         let is_guarded = match workload {
+            Workload::Conditions => return Some(self.plan_conditional_write(keys, count)),
             Workload::Counters | Workload::Watch => false,
             Workload::Transfers => self.actor.random.u8(..3) == 0,
             Workload::Registers => self.actor.random.u8(..4) > 0,
@@ -137,16 +142,46 @@ impl<'a> KeyClient<'a> {
         Some(write)
     }
 
+    /// Contents are few and small, so that conditions go either way, and keys come back to what they were.
+    fn plan_conditional_write(&mut self, keys: &[Key], count: usize) -> Write {
+        let random = &mut self.actor.random;
+        let mut condition = |key: &Key| match (random.u8(..6), key) {
+            (0, _) => (*key, Condition::Is(Vec::new())),
+            (1, _) => (*key, Condition::Exists),
+            (_, Key::Value(_)) => (*key, Condition::Is(vec![random.i64(0..2)])),
+            (2 | 3, _) => (*key, Condition::AtLeast(random.i64(-3..3))),
+            _ => (*key, Condition::AtMost(random.i64(-3..3))),
+        };
+        // None, one on a key that it writes, or one on a key that it does not, which would expose write skew.
+        let conditions =
+            [&keys[..0], &keys[..1], &keys[count..=count]].map(|keys| keys.iter().map(&mut condition).collect());
+        let conditions = random.choice(conditions).unwrap_or_default();
+        let change = |key: &Key| match (random.u8(..6), key) {
+            (0, _) => (*key, Mutation::Delete),
+            (_, Key::Value(_)) => (*key, Mutation::Put(vec![random.i64(0..2)])),
+            _ => (*key, Mutation::Add(random.i64(-3..=3))),
+        };
+        let mutations = keys[..count].iter().map(change).collect();
+        let returns = keys[..random.usize(..=count + 1)].iter().copied().filter(|key| matches!(key, Key::Counter(_)));
+        Write { conditions, mutations, returns: returns.collect(), ..Write::default() }
+    }
+
     async fn write(&mut self, write: Write) {
         let (batch, invoked) = (self.batch(&write), self.actor.load.now());
+        let return_counters: Vec<String> = write.returns.iter().map(|key| self.name(*key)).collect();
         let (request, answer) = match &self.rust_client {
             Some(client) => {
-                (None, client_answer(self.actor.load.abandon.run_until_cancelled(client.commit(batch)).await))
+                let commit = client.commit_returning(batch, &return_counters);
+                match self.actor.load.abandon.run_until_cancelled(commit).await {
+                    Some(Ok((version, totals))) => (None, committed(version, totals.unwrap_or_default())),
+                    failure => (None, client_answer(failure.map(|failure| failure.map(|(version, _)| version)))),
+                }
             }
             None => {
                 self.sequence += 1;
                 let request = CommitRequest::decode(&*batch.into_request(self.session, self.sequence))
                     .expect("a batch is a request");
+                let request = CommitRequest { return_counters, ..request };
                 let answer = self.commit(&request).await;
                 (Some(request), answer)
             }
@@ -178,7 +213,13 @@ impl<'a> KeyClient<'a> {
 
     async fn commit(&mut self, request: &CommitRequest) -> Answer {
         let commit = |channel| async { GridServiceClient::new(channel).commit(request.clone()).await };
-        write_answer(self.caller.resolve(commit).await.map(|response| response.version))
+        match self.caller.resolve(commit).await {
+            Ok(response) => committed(
+                response.version,
+                response.totals.iter().map(|total| total.parse().unwrap_or(i128::MIN)).collect(),
+            ),
+            Err(status) => write_answer(Err(status)),
+        }
     }
 
     fn batch(&self, write: &Write) -> Batch {
@@ -189,12 +230,20 @@ impl<'a> KeyClient<'a> {
                 Key::Counter(_) => batch.guard_counter(&self.name(*key), write.since),
             };
         }
+        for (key, condition) in &write.conditions {
+            let name = &self.name(*key);
+            match (condition, key) {
+                (Condition::Is(content), Key::Value(_)) if !content.is_empty() => batch.if_equals(name, text(content)),
+                (Condition::AtLeast(bound), _) => batch.if_at_least(name, *bound),
+                (Condition::AtMost(bound), _) => batch.if_at_most(name, *bound),
+                (_, Key::Value(_)) => batch.if_exists(name, *condition == Condition::Exists),
+                (_, Key::Counter(_)) => batch.if_counter_exists(name, *condition == Condition::Exists),
+            };
+        }
         for (key, mutation) in &write.mutations {
             let name = &self.name(*key);
             match (mutation, key) {
-                (Mutation::Put(content), _) => {
-                    batch.put(name, content.iter().map(|number| format!("{number} ")).collect::<String>())
-                }
+                (Mutation::Put(content), _) => batch.put(name, text(content)),
                 (Mutation::Add(delta), _) => batch.add(name, *delta),
                 (Mutation::Delete, Key::Value(_)) => batch.delete(name),
                 (Mutation::Delete, Key::Counter(_)) => batch.delete_counter(name),
@@ -276,6 +325,15 @@ pub fn prefix(workload: Workload) -> String {
     format!("chaos/{workload}/")
 }
 
+fn text(content: &Content) -> String {
+    content.iter().map(|number| format!("{number} ")).collect()
+}
+
+fn committed(version: u64, totals: Vec<i128>) -> Answer {
+    let totals: Vec<i64> = totals.into_iter().map(|total| total.try_into().unwrap_or(i64::MIN)).collect();
+    if totals.is_empty() { Answer::Done(version) } else { Answer::Totals { version, totals } }
+}
+
 /// What is not a number becomes one that nobody writes, so that the checkers report it.
 pub fn parse_content(text: &[u8]) -> Content {
     String::from_utf8_lossy(text).split_whitespace().map(|number| number.parse().unwrap_or(i64::MIN)).collect()
@@ -287,6 +345,7 @@ pub fn client_answer(answer: Option<Result<u64, Error>>) -> Answer {
         Some(Ok(version)) => Answer::Done(version),
         None | Some(Err(Error::Unknown(_))) => Answer::Unknown,
         Some(Err(Error::GuardFailed(_))) => Answer::GuardFailed,
+        Some(Err(Error::ConditionFailed(_))) => Answer::ConditionFailed,
         Some(Err(Error::Refused(status))) => Answer::Refused(status.to_string()),
         Some(Err(_)) => Answer::Failed,
     }

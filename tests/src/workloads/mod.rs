@@ -2,6 +2,7 @@
 
 mod ballast;
 mod caller;
+mod expiry;
 mod keys;
 mod metering;
 mod streams;
@@ -45,15 +46,27 @@ pub enum Workload {
     Metering,
     /// As many 1 KiB writes as the grid takes, whatever the rate
     Ballast,
+    /// Batches under conditions on values and counters, which return totals
+    Conditions,
+    /// Keys that expire, some of which are reprieved at about their deadlines
+    Expiry,
 }
 
 impl Workload {
     /// Those that need nothing but the grid, and keep to the rate.
-    pub const GRID: [Self; 6] =
-        [Self::Counters, Self::Transfers, Self::Registers, Self::ListAppend, Self::Watch, Self::Streams];
+    pub const GRID: [Self; 8] = [
+        Self::Counters,
+        Self::Transfers,
+        Self::Registers,
+        Self::ListAppend,
+        Self::Watch,
+        Self::Streams,
+        Self::Conditions,
+        Self::Expiry,
+    ];
 
     pub fn uses_families(self) -> bool {
-        !matches!(self, Self::Streams | Self::Metering | Self::Ballast)
+        !matches!(self, Self::Streams | Self::Metering | Self::Ballast | Self::Expiry)
     }
 
     /// Runs until [`Load::stop`], and then, once the cluster is [healed](Load::healed), looks at the final state.
@@ -63,6 +76,7 @@ impl Workload {
             Self::Streams => streams::run(&load).await,
             Self::Metering => metering::run(&load).await,
             Self::Ballast => ballast::run(&load).await,
+            Self::Expiry => expiry::run(&load).await,
             _ => keys::run(&load, self).await,
         };
         done.with_context(|| format!("the workload {self}"))

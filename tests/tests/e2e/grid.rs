@@ -16,11 +16,11 @@ use crate::harness::*;
 
 const ACCOUNTS: usize = 16;
 
-async fn grid(nodes: u32) -> Result<Cluster> {
+pub async fn grid(nodes: u32) -> Result<Cluster> {
     cluster(nodes).grid_only().config("checkpoint_bytes = 4096").start().await
 }
 
-fn stub(cluster: &Cluster, node: u32) -> GridServiceClient<Channel> {
+pub fn stub(cluster: &Cluster, node: u32) -> GridServiceClient<Channel> {
     GridServiceClient::new(transport::channel(cluster.address(node)).unwrap())
 }
 
@@ -35,13 +35,13 @@ async fn add_one(client: &Client, key: &str) -> Result<u64> {
 }
 
 /// The first request of a new session.
-async fn increment(client: &Client, key: &str, delta: i64) -> Result<CommitRequest> {
+pub async fn increment(client: &Client, key: &str, delta: i64) -> Result<CommitRequest> {
     let open = |channel| async { GridServiceClient::new(channel).open_session(OpenSessionRequest {}).await };
     let (session, increments) = (client.call(open).await?.session, vec![Increment { key: key.into(), delta }]);
     Ok(CommitRequest { session, sequence: 1, increments, ..CommitRequest::default() })
 }
 
-async fn count(client: &Client, key: &str) -> Result<i128> {
+pub async fn count(client: &Client, key: &str) -> Result<i128> {
     Ok(client.read(&[], &[key]).await?.counters[0].unwrap_or(0))
 }
 
@@ -100,7 +100,12 @@ async fn transfers_always_sum_to_zero_while_leaders_are_killed() -> Result<()> {
 async fn five_nodes_hold_three_replicas_of_each_shard_and_outlive_their_leader() -> Result<()> {
     let cluster = grid(5).await?;
     for replica in cluster.statuses(false).await.iter().flat_map(|status| &status.replicas) {
-        assert_eq!(replica.voters.len(), if replica.group == SEQUENCER { 5 } else { 3 }, "{}", replica.group);
+        assert_eq!(
+            replica.voters.len(),
+            if [SEQUENCER, "catalog"].contains(&&*replica.group) { 5 } else { 3 },
+            "{}",
+            replica.group
+        );
     }
     transfer_through(&cluster, async {
         go_without(&cluster, &[cluster.leader().await?]).await?;
