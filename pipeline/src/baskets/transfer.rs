@@ -181,3 +181,45 @@ pub fn between(series: &SeriesRows, from: &[u64], to: &[u64]) -> Result<Vec<Row>
     codec::settle(&mut rows, ledger::offset(from, partition)..to[partition]);
     Ok(rows)
 }
+
+#[cfg(test)]
+mod tests {
+    use tallygrid_proto::v1::HeldBasket;
+
+    use super::*;
+    use crate::baskets::stores;
+    use crate::store::StoreUrl;
+
+    /// One row at each of the offsets 0 to 9, for each series.
+    fn page(after: &str, names: &[&str], through: Option<&str>) -> BasketPage {
+        let rows: Vec<Row> = (0..10).map(|offset| Row { time: offset as i64, offset, ..Row::default() }).collect();
+        let series = names.iter().map(|name| SeriesRows { series: (*name).into(), rows: codec::encode(&rows).into() });
+        BasketPage {
+            basket: "b".into(),
+            after: after.into(),
+            through: through.map(Into::into),
+            series: series.collect(),
+        }
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn the_pages_of_a_backup_store_each_missing_row_once_however_often_they_come() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let (store, _) = stores::open(&StoreUrl::Embedded(folder.path().into())).await?;
+        store.create("b").await?;
+        // The second gap has had its first series from another copy.
+        let gap = |from, to, after: &str| BasketGap { from: vec![from], to: vec![to], after: after.into() };
+        let held = HeldBasket { gaps: vec![gap(0, 4, ""), gap(4, 10, "m1")], ..HeldBasket::default() };
+        let baskets = [("b".into(), held)].into();
+        let session = Session::new(store, BasketLedger { offsets: vec![10], baskets, ..BasketLedger::default() });
+
+        let (first, last) = (page("", &["m1", "m2"], Some("m2")), page("m2", &["m3"], None));
+        let mut outcomes = Vec::new();
+        for (page, offset) in [(&last, 10), (&first, 3), (&first, 10), (&first, 10), (&last, 10), (&first, 10)] {
+            outcomes.push((import(&session, page, &[offset]).await?, session.current().baskets["b"].rows));
+        }
+        assert_eq!(outcomes, [(false, 0), (false, 0), (true, 14), (true, 14), (true, 24), (true, 24)]);
+        assert!(session.current().baskets["b"].gaps.is_empty());
+        Ok(())
+    }
+}

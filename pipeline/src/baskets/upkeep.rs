@@ -258,7 +258,10 @@ impl Tender<'_> {
             return Ok(());
         }
         if !self.session.current().baskets.is_empty() {
-            tracing::warn!(server = self.upkeep.writer.name, "the stream has moved on: rebuilding from other copies");
+            tracing::warn!(
+                server = self.upkeep.writer.name,
+                "the stream has moved on: earlier rows will come from other copies, or from the restore"
+            );
         }
         self.edit(|ledger| ledger::skip_to(ledger, &sharding, &holds)).await
     }

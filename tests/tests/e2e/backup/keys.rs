@@ -1,7 +1,12 @@
 //! Backups of a grid without pipelines.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use futures::future::try_join_all;
 use tallygrid_client::{Batch, Client, Expiry};
+use tokio::io::{AsyncReadExt, copy};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 
@@ -9,6 +14,27 @@ const WRITERS: u64 = 8;
 const BALLAST_KEYS: usize = 12;
 /// In the year 2096.
 const FAR_OFF_MS: u64 = 4_000_000_000_000;
+
+/// A way to a node that breaks each connection after a third of the ballast. Returns its address, and counts the breaks.
+async fn unreliable_way(node: &str, breaks: Arc<AtomicU32>) -> Result<String> {
+    let (listener, node, limit) =
+        (TcpListener::bind("127.0.0.1:0").await?, node.to_owned(), (BALLAST_KEYS as u64 / 3) << 20);
+    let address = listener.local_addr()?.to_string();
+    tokio::spawn(async move {
+        while let (Ok((caller, _)), Ok(node)) = (listener.accept().await, TcpStream::connect(&node).await) {
+            let ((mut calls, mut to_caller), (answers, mut to_node)) = (caller.into_split(), node.into_split());
+            let (mut answers, breaks) = (answers.take(limit), breaks.clone());
+            tokio::spawn(async move {
+                tokio::select! {
+                    _ = copy(&mut calls, &mut to_node) => {}
+                    _ = copy(&mut answers, &mut to_caller) => {}
+                }
+                breaks.fetch_add((answers.limit() == 0).into(), Relaxed);
+            });
+        }
+    });
+    Ok(address)
+}
 
 /// Each step appends a record, and then moves 1 between two counters and notes its number in a value.
 async fn write_for_ever(grid: &Client, writer: u64) -> Result<String> {
@@ -28,7 +54,7 @@ async fn write_for_ever(grid: &Client, writer: u64) -> Result<String> {
 }
 
 #[tokio::test]
-async fn keys_that_change_during_a_backup_are_restored_at_one_version_with_the_records_after_it() -> Result<()> {
+async fn keys_that_change_during_a_scan_that_keeps_breaking_are_restored_at_one_version() -> Result<()> {
     let source = system(1, "shards = 4").grid_only().start().await?;
     let grid = source.client();
     for number in 0..BALLAST_KEYS {
@@ -37,17 +63,20 @@ async fn keys_that_change_during_a_backup_are_restored_at_one_version_with_the_r
         batch.add("m/large", i64::MAX).add("m/small", i64::MIN).add("m/zero", 0);
         grid.commit(batch).await?;
     }
-    let backup = async {
+    let (backup, breaks) = (path(&source, "backup"), Arc::new(AtomicU32::new(0)));
+    let way = unreliable_way(source.address(1), breaks.clone()).await?;
+    let backing_up = async {
         let have_begun = async || {
             grid.streams().await.is_ok_and(|streams| {
                 streams.iter().filter(|(.., extent)| extent.start_offset > 0).count() == WRITERS as usize
             })
         };
         eventually("every writer has begun", have_begun).await;
-        back_up(&source).await
+        source.run(&["backup", &backup, "--addr", &way]).await
     };
     let writing = try_join_all((0..WRITERS).map(|writer| write_for_ever(&grid, writer)));
-    let backup = tokio::select! { outcome = backup => outcome?, Err(error) = writing => return Err(error) };
+    tokio::select! { outcome = backing_up => outcome?, Err(error) = writing => return Err(error) };
+    assert!(breaks.load(Relaxed) >= 3);
     assert!(grid.streams().await?.iter().all(|(.., extent)| extent.holds.len() == 1), "the backup has left a hold");
 
     let target = system(1, "shards = 1").grid_only().start().await?;
