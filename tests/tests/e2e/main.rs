@@ -4,6 +4,7 @@ mod analysis;
 mod backup;
 mod baskets;
 mod chaos;
+mod formats;
 mod grid;
 mod harness;
 mod keys;
