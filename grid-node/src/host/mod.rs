@@ -196,7 +196,7 @@ impl Host {
         };
         match body {
             Body::Append(request) => async move { replica.append(request).await }.boxed(),
-            Body::Vote(request) => async move { replica.vote(request).await }.boxed(),
+            Body::Vote(request) => async move { replica.vote(request, &self.peers).await }.boxed(),
             Body::Transfer(request) => async move { replica.take_over(request).await.map(|()| Bytes::new()) }.boxed(),
             Body::Propose(command) => async move { limited(command.len(), replica.propose(command)).await }.boxed(),
             Body::Confirm(_) => async move { limited(0, replica.confirm()).await.map(|()| Bytes::new()) }.boxed(),

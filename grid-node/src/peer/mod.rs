@@ -6,7 +6,7 @@ mod service;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::{Mutex, RwLock};
@@ -31,6 +31,8 @@ const NODE_HEADER: &str = "tallygrid-node";
 const CALLEE_HEADER: &str = "tallygrid-callee";
 /// How many snapshots are on their way to one peer, which holds each in memory until it has it all.
 const INSTALLS_AT_ONCE: usize = 2;
+/// A gap between pings that means that this node has stood still, and the time that it then needs to catch up.
+const STALL: Duration = Duration::from_millis(300);
 /// How many calls or answers travel in one message.
 const FRAME_ITEMS: usize = 32;
 /// A message is as large as the calls that happen to be waiting, each of which has a limit of its own.
@@ -102,6 +104,13 @@ pub struct Peers {
     by_number: RwLock<BTreeMap<u32, Peer>>,
     /// Stands for the links to a node that is not a member.
     closed: Arc<Link>,
+    pings: Mutex<Pings>,
+}
+
+struct Pings {
+    last: Instant,
+    /// When they last went on after a stall.
+    resumed: Option<Instant>,
 }
 
 struct Peer {
@@ -120,7 +129,12 @@ impl Drop for Peer {
 
 impl Peers {
     pub fn new(caller: Caller) -> Self {
-        Self { caller, by_number: RwLock::default(), closed: Arc::default() }
+        Self {
+            caller,
+            by_number: RwLock::default(),
+            closed: Arc::default(),
+            pings: Mutex::new(Pings { last: Instant::now(), resumed: None }),
+        }
     }
 
     /// Keeps links open to these nodes, and to no others.
@@ -169,7 +183,19 @@ impl Peers {
 
     /// Gives every peer something to answer, for `is_heard`.
     pub fn ping(&self) {
+        let (mut pings, now) = (self.pings.lock(), Instant::now());
+        let gap = now - std::mem::replace(&mut pings.last, now);
+        if gap > STALL {
+            tracing::debug!(milliseconds = gap.as_millis(), "this node has stood still");
+            pings.resumed = Some(now);
+        }
         self.by_number.read().values().for_each(|peer| drop(peer.links[Lane::Control as usize].call(Call::default())));
+    }
+
+    /// Whether this node has just stood still, so that its peers only seem silent.
+    pub fn has_stalled(&self) -> bool {
+        let pings = self.pings.lock();
+        pings.last.elapsed() > STALL || pings.resumed.is_some_and(|resumed| resumed.elapsed() < STALL)
     }
 
     /// Sends a call at once, and returns the wait for its answer. The caller limits that wait.

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
 use openraft::metrics::RaftServerMetrics;
 use openraft::raft::TransferLeaderRequest;
-use openraft::{Config, LogIdOptionExt, LogIndexOptionExt, RaftMetrics, ReadPolicy, SnapshotPolicy};
+use openraft::{Config, Instant as _, LogIdOptionExt, LogIndexOptionExt, RaftMetrics, ReadPolicy, SnapshotPolicy};
 use prost::Message;
 use tallygrid_proto::planted::planted;
 use tallygrid_proto::v1::Replica;
@@ -33,6 +33,8 @@ pub const TICK: Duration = Duration::from_millis(100);
 /// election timeout, or at once if its link to the leader is broken.
 const LEASE_MS: u64 = 450;
 const SHORTEST_ELECTION_TIMEOUT_MS: u64 = 250;
+/// A leader whose node answers pings is only slow, as it is when a disk stalls, and keeps its group for this long.
+const SLOW_LEADER_GRACE: Duration = Duration::from_secs(5);
 pub const REPLICATED_ENTRIES: u64 = 1024;
 
 pub struct Group {
@@ -170,12 +172,29 @@ impl Group {
         Ok(wire::Appended::from(result).encode_to_vec().into())
     }
 
-    pub async fn vote(&self, request: wire::RequestVote) -> Result<Bytes, Failure> {
+    pub async fn vote(&self, request: wire::RequestVote, peers: &Peers) -> Result<Bytes, Failure> {
+        if request.pre_vote && self.trusts_its_leader(peers) {
+            return Err(Status::unavailable("the leader is alive").into());
+        }
         let response = match request.pre_vote {
             true => self.raft.pre_vote(request.into()).await,
             false => self.raft.vote(request.into()).await,
         };
         Ok(wire::Voted::from(response.map_err(|error| failure(&error, None))?).encode_to_vec().into())
+    }
+
+    fn trusts_its_leader(&self, peers: &Peers) -> bool {
+        let metrics = self.metrics();
+        let (Some(leader), Some(contact)) = (metrics.current_leader, metrics.last_leader_contact) else {
+            // This replica may be the leader itself.
+            return metrics.last_quorum_acked.is_some_and(|acked| acked.elapsed() < SLOW_LEADER_GRACE);
+        };
+        // A node that has been away in the meantime may have come back as a follower.
+        let silence = contact.elapsed();
+        let is_alive = peers.heard_for(number_of(leader)) > silence;
+        // After a stall of its own, this node has yet to read what the leader has sent.
+        let is_unread = peers.has_stalled() && peers.is_linked(number_of(leader));
+        silence < SLOW_LEADER_GRACE && (is_alive || is_unread)
     }
 
     pub async fn take_over(&self, request: wire::TransferLeader) -> Result<(), Failure> {
