@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Page, expect, sync_playwright
 
 import local_cluster
 from common import free_ports
@@ -135,16 +135,15 @@ class OnACluster(ConsoleTest):
     def test_a_failover_can_be_watched(self) -> None:
         self.addCleanup(self.cluster.do, "heal")
         for fault in ["kill", "pause"]:
-            pages = [self.open(address) for address in self.cluster.addresses[:2]]
-            for page in pages:
-                expect(page.locator("#verdict")).to_have_text("All is well")
-                expect(page.locator("#stages tbody tr").first).to_contain_text("ingest ×3")
-            leader = int(sequencer_leader(page).get_attribute("data-node") or 0)
-            page = pages[1 if leader == 1 else 0]
+            page = self.open(self.cluster.addresses[1])
+            expect(page.locator("#verdict")).to_have_text("All is well")
+            expect(page.locator("#stages tbody tr").first).to_contain_text("ingest ×3")
+            # Node 1 leads the sequencer whenever it can.
+            expect(page.locator("[data-node='1'] .leader[data-group=sequencer]")).to_be_visible()
 
-            self.cluster.do(fault, str(leader))
-            expect(page.locator(f"[data-node='{leader}']")).to_contain_text("silent")
-            expect(sequencer_leader(page)).to_have_attribute("data-node", re.compile(f"[^{leader}]"))
+            self.cluster.do(fault, "1")
+            expect(page.locator("[data-node='1']")).to_contain_text("silent")
+            expect(page.locator("[data-node]:not([data-node='1']) .leader[data-group=sequencer]")).to_be_visible()
             expect(page.locator("#events")).to_contain_text("took over sequencer")
             expect(page.locator("#figure-groups")).to_have_text("14 / 14")
             expect(page.locator("#figure-servers")).to_have_text("2 / 3")
@@ -154,8 +153,7 @@ class OnACluster(ConsoleTest):
 
             self.cluster.do("heal")
             expect(page.locator("#verdict")).to_have_text("All is well")
-            for page in pages:
-                page.close()
+            page.close()
 
     def test_losing_the_quorum_and_then_the_server_is_told_and_outlasted(self) -> None:
         self.addCleanup(self.cluster.do, "heal")
@@ -232,7 +230,8 @@ class OnSeparateServers(ConsoleTest):
                 expect(shown.locator("#totals .empty p")).to_have_text("No totals yet")
                 expect(shown.locator("#stages tbody")).to_contain_text("ingest ×1")
                 expect(shown.locator("#figure-nodes")).to_have_text("1 / 1")
-        expect(page.locator("#verdict")).to_have_text("Stage ingest is not running")
+                expect(shown.locator("#verdict")).to_have_text("Stage enrichment is not running (+3)")
+        expect(page.locator("#verdict")).to_have_text("Stage ingest is not running (+4)")
 
     def test_zones_keyspaces_and_a_draining_node_show(self) -> None:
         first = self.enterContext(server("node", "--zone=west"))
@@ -265,7 +264,3 @@ class OnSeparateServers(ConsoleTest):
         expect(page.locator("#figure-servers")).to_have_text("1 / 1")
         expect(page.locator("#totals .empty p")).to_have_text("No totals yet")
         expect(page.locator("#verdict")).to_have_text("All is well")
-
-
-def sequencer_leader(page: Page) -> Locator:
-    return page.locator("[data-node]", has=page.locator(".leader[data-group=sequencer]"))

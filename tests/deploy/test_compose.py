@@ -61,6 +61,9 @@ class ComposeCluster(unittest.TestCase):
             feed = self.load_during_faults()
             self.check_totals_and_baskets(feed)
             self.check_monitoring()
+            self.assertIn("analysis", self.compose.inside("router", "tallygrid", "stats"))
+            self.assertIn("writer-2", self.compose.inside("router", "tallygrid", "baskets", "servers"))
+            self.compose.inside("node-1", "tallygrid", "backup", "monday.backup")
 
     def check_it_is_locked_down(self) -> None:
         self.assertEqual(self.compose.inside("node-1", "id", "-u").strip(), "65532")

@@ -76,7 +76,8 @@ class Manifests(unittest.TestCase):
 
     def test_the_pods_found_a_cluster_grow_it_and_outlast_a_lost_quorum(self) -> None:
         self.kubectl("apply", "--validate=strict", "--warnings-as-errors", f"--kustomize={MANIFESTS}")
-        output(BINARY, "security", "init", f"--dir={self.work}/security", "pods,*.nodes.tallygrid.svc")
+        hosts = "pods,*.nodes.tallygrid.svc,tallygrid.tallygrid.svc"
+        output(BINARY, "security", "init", f"--dir={self.work}/security", hosts)
         self.kubectl(
             "create", "secret", "generic", "tallygrid-security", f"--from-file={self.work}/security/nodes/pods"
         )

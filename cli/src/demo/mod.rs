@@ -68,10 +68,12 @@ pub async fn run(args: Args, global: &Global) -> Result<()> {
     }
 }
 
-/// The address of the console on a node that does not lead, and so is not the next to be killed.
+/// The address of the console on a node that neither leads nor is meant to, and so is not the next to be killed.
 async fn console(cluster: &Cluster) -> Result<String> {
-    let follower = if cluster.leader().await? == 1 { 2 } else { 1 };
-    Ok(format!("http://{}/", cluster.address(follower)))
+    let (leader, keyspaces) = (cluster.leader().await?, cluster.client().keyspaces().await?);
+    let mut followers = keyspaces.iter().flat_map(|keyspace| keyspace.sequencer_nodes.iter().skip(1));
+    let follower = followers.find(|node| **node != leader).context("the sequencer has no follower")?;
+    Ok(format!("http://{}/", cluster.address(*follower)))
 }
 
 async fn meter_a_city(city: City, global: &Global) -> Result<(Cluster, Simulation)> {

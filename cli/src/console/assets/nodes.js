@@ -72,7 +72,7 @@ function render(data) {
 
   const keyspace = view().keyspace || data.keyspace;
   const keyspaces = [...new Set(data.groups.map((group) => group.keyspace).filter(Boolean))].sort();
-  const choices = keyspaces.map((known) => choice(name(known), known === keyspace, { keyspace: known, path: [], back: 0 }));
+  const choices = keyspaces.map((known) => choice(name(known), known === keyspace, { keyspace: known, path: [], window: "", quantity: "", back: 0 }));
   show(document.getElementById("keyspaces"), keyspaces.length > 1 && choices);
 
   // The catalog belongs to no keyspace.

@@ -3,10 +3,11 @@
 import { sparkline } from "./charts.js";
 import { badge, compact, empty, figure, h, logEvent, name, plural, sum, table, view } from "./page.js";
 
-const ORDER = ["ingest", "enrichment", "analysis", "router", "writer"];
+/** In the order of the pipeline, which needs them all. */
+const METERING = ["ingest", "enrichment", "analysis", "router", "writer"];
 const KEPT_RATES = 90;
 /** Work comes in batches, so a rate is the mean of this many samples. */
-const SMOOTHING = 4;
+const SMOOTHING = 8;
 /** Two samples further apart than this say nothing of the present rate. */
 const LONGEST_GAP_MS = 30_000;
 
@@ -16,7 +17,7 @@ let earlier = new Map();
 /** The recent rates of every stage seen, which keeps a row for one whose processes have all gone. */
 let rates = new Map();
 
-const rank = (stage) => (ORDER.includes(stage) ? ORDER.indexOf(stage) : ORDER.length);
+const rank = (stage) => (METERING.includes(stage) ? METERING.indexOf(stage) : METERING.length);
 
 function sample(processes) {
   const fresh = new Map();
@@ -24,7 +25,8 @@ function sample(processes) {
     const before = earlier.get(process.address);
     const elapsed = process.time_ms - before?.time_ms;
     for (const stats of process.stages) {
-      if (!rates.has(stats.stage)) rates.set(stats.stage, []);
+      const needed = METERING.includes(stats.stage) ? METERING : [stats.stage];
+      needed.forEach((stage) => rates.set(stage, rates.get(stage) ?? []));
       const then = before?.stages.find(({ stage }) => stage === stats.stage);
       if (!then || elapsed <= 0 || elapsed > LONGEST_GAP_MS) continue;
       // A restarted process counts from zero.
@@ -60,7 +62,7 @@ function cells(row) {
   const slowest = Math.max(0, ...parts.map((stats) => stats.execution_seconds.p99));
   return [
     [name(stage), h("small", ` ×${parts.length}`)], badge(tone, state, cause), sparkline(history),
-    rateOf(row), compact(total("lag")), compact(1000 * slowest), crashes, compact(total("dead_letters")),
+    rateOf(row), compact(total("lag")), h("span", { title: "For a batch, since its process started" }, compact(1000 * slowest)), crashes, compact(total("dead_letters")),
   ];
 }
 
