@@ -22,6 +22,10 @@ use crate::verdict::{Verdict, mix, reply};
 use crate::wire::partition_command::Command;
 use crate::wire::{PartitionCommand, StreamHead};
 
+/// A stream's part of a checkpoint is bulky from this size on. Less could keep the space of other streams from returning.
+const BULKY_STREAM_BYTES: usize = 4 << 20;
+/// Its records must also be this large on average, since each takes some memory for as long as it is held.
+const BULKY_RECORD_BYTES: usize = 16 << 10;
 const STREAMS: usize = 1024;
 const CONSUMERS_PER_STREAM: usize = 1024;
 /// A full stream holds somewhat more than its capacity, and must fit again when it is restored.
@@ -220,6 +224,15 @@ fn record_key(stream: &str, offset: u64) -> Vec<u8> {
     [&[RECORD_ROW, stream.len() as u8], stream.as_bytes(), &offset.to_be_bytes()].concat()
 }
 
+fn write_records(stream: &str, first_offset: u64, records: VecDeque<Bytes>, changes: &mut Changes) {
+    let bytes: usize = records.iter().map(Bytes::len).sum();
+    let is_bulky = bytes >= BULKY_STREAM_BYTES.max(records.len() * BULKY_RECORD_BYTES);
+    for (offset, record) in (first_offset..).zip(records) {
+        let key = record_key(stream, offset);
+        if is_bulky { changes.put_bulky(&[&key], record) } else { changes.put(&[&key], &record) }
+    }
+}
+
 /// Up to `count` records from `offset` on. There are none if they have been trimmed in the meantime.
 pub fn read_checkpointed(checkpoint: &Checkpoint, stream: &str, offset: u64, count: usize) -> io::Result<Vec<Bytes>> {
     let mut records = Vec::with_capacity(count);
@@ -263,10 +276,8 @@ impl Machine for Partition {
             if stream.saved.start < stream.head.start && !stream.saved.is_empty() {
                 changes.delete_range(&[&record_key(name, stream.saved.start)], &[&record_key(name, stream.head.start)]);
             }
-            let (name, records) = (name.clone(), (stream.first_in_memory()..).zip(stream.in_memory.clone()));
-            changes.later(move |changes| {
-                records.for_each(|(offset, record)| changes.put(&[&record_key(&name, offset)], &record))
-            });
+            let (name, first, records) = (name.clone(), stream.first_in_memory(), stream.in_memory.clone());
+            changes.later(move |changes| write_records(&name, first, records, changes));
             stream.saved = stream.head.start..stream.head.end;
         }
         self.producers.write_changes(changes);

@@ -5,24 +5,33 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
+use prost::Message;
 use rocksdb::{
-    DB, DBCompressionType, DBRecoveryMode, ErrorKind, LogLevel, Options, ReadOptions, WriteBatch, WriteOptions,
+    DB, DBCompressionType, DBRawIterator, DBRecoveryMode, ErrorKind, LogLevel, Options, ReadOptions, WriteBatch,
+    WriteOptions,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use tallygrid_proto::planted::planted;
+
+use super::parcels::{Draft, Has, Parcels, Shelf, Ticket};
 
 /// The file that says how many writes are durable. RocksDB cannot tell a journal that was cut short by damage from one
 /// that was cut short by a crash; with this, a node that lost acknowledged writes finds out before it votes.
 const MARK: &str = "DURABLE";
 /// The row that counts the same writes, as a part of each.
 const WRITES_KEY: &[u8] = b"writes";
+/// What the rows that list the parcels start with. A file's number follows.
+const PARCEL_PREFIX: &[u8] = b"writes/";
 /// Larger values are written to blob files once, and not again by every compaction.
 const BLOB_BYTES: u64 = 4096;
 /// Large enough that most entries are purged before they would be flushed.
 const LOG_BUFFER_BYTES: usize = 128 << 20;
 const STATE_BUFFER_BYTES: usize = 64 << 20;
+/// Files of parcels that wait to be written over are deleted beyond this.
+const SPARE_PARCEL_BYTES: u64 = 128 << 20;
 
 /// An error for stored data that cannot be trusted, with the remedy.
 pub fn damaged(cause: impl Display) -> io::Error {
@@ -39,7 +48,37 @@ pub enum Role {
 }
 
 /// Writes that reach the disk together or not at all.
-pub type Edits = WriteBatch;
+#[derive(Default)]
+pub struct Edits {
+    batch: WriteBatch,
+    bulky: Draft,
+    deletes_ranges: bool,
+}
+
+impl Edits {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn put(&mut self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        self.batch.put(key, value);
+    }
+
+    /// Far cheaper for each byte than [`Edits::put`], at the cost of one more fsync for the write. The space returns
+    /// only when ranges have been deleted over all the bulky values of this write.
+    pub fn put_bulky(&mut self, key: &[u8], value: Bytes) {
+        self.batch.put(key, self.bulky.add(key, value));
+    }
+
+    pub fn delete(&mut self, key: impl AsRef<[u8]>) {
+        self.batch.delete(key);
+    }
+
+    pub fn delete_range<K: AsRef<[u8]>>(&mut self, from: K, to: K) {
+        self.deletes_ranges = true;
+        self.batch.delete_range(from, to);
+    }
+}
 
 /// A RocksDB database whose every write is durable when it returns.
 pub struct Database {
@@ -47,8 +86,16 @@ pub struct Database {
     role: Role,
     mark: File,
     /// Held while writing, so that the mark only ever counts durable writes.
-    writes: Mutex<u64>,
+    writing: Mutex<Writing>,
+    /// Has the parcel of every ticket that the database has.
+    shelf: Mutex<Shelf>,
     written_bytes: AtomicU64,
+    parcel_bytes: AtomicU64,
+}
+
+struct Writing {
+    writes: u64,
+    parcels: Parcels,
 }
 
 impl Database {
@@ -81,24 +128,41 @@ impl Database {
         if writes < durable {
             return Err(damaged(format!("{} durable writes are gone", durable - writes)));
         }
-        Ok(Self { db, role, mark, writes: Mutex::new(writes), written_bytes: 0.into() })
+        let rows = db.prefix_iterator(PARCEL_PREFIX).map(|row| row.map_err(failure));
+        let listed = rows.take_while(|row| row.as_ref().map_or(true, |(key, _)| key.starts_with(PARCEL_PREFIX)));
+        let listed = listed.map(|row| super::decode(&*row?.1)).collect::<io::Result<_>>()?;
+        let parcels = Parcels::open(folder.join("parcels"), listed, has_ticket(&db))?;
+        File::open(folder)?.sync_all()?;
+        let (shelf, parcel_bytes) = (parcels.shelf.clone().into(), parcels.stored_bytes().into());
+        let writing = Writing { writes, parcels }.into();
+        Ok(Self { db, role, mark, writing, shelf, written_bytes: 0.into(), parcel_bytes })
     }
 
     pub fn is_unused(&self) -> bool {
-        *self.writes.lock() == 0
+        self.writing.lock().writes == 0
     }
 
-    pub fn write(&self, mut edits: Edits) -> io::Result<()> {
-        let mut writes = self.writes.lock();
+    pub fn write(&self, Edits { mut batch, bulky, deletes_ranges }: Edits) -> io::Result<()> {
+        let Writing { writes, parcels } = &mut *self.writing.lock();
+        self.written_bytes.fetch_add(batch.size_in_bytes() as u64 + bulky.bytes(), Relaxed);
+        if !bulky.is_empty() {
+            let parcel = parcels.write(bulky)?;
+            batch.put([PARCEL_PREFIX, &parcel.file.to_be_bytes()].concat(), parcel.encode_to_vec());
+            self.publish(parcels);
+        }
         *writes += 1;
-        edits.put(WRITES_KEY, writes.to_be_bytes());
-        self.written_bytes.fetch_add(edits.size_in_bytes() as u64, Relaxed);
+        batch.put(WRITES_KEY, writes.to_be_bytes());
         let mut options = WriteOptions::new();
         options.set_sync(self.role == Role::Log && !planted("skip-fsync"));
         options.disable_wal(self.role == Role::State);
-        self.db.write_opt(edits, &options).map_err(failure)?;
+        self.db.write_opt(batch, &options).map_err(failure)?;
         if self.role == Role::State {
             self.db.flush().map_err(failure)?;
+        }
+        if deletes_ranges {
+            parcels.retire(has_ticket(&self.db))?;
+            self.publish(parcels);
+            self.delete_spare_parcels(parcels, SPARE_PARCEL_BYTES)?;
         }
         if planted("skip-fsync") {
             return Ok(());
@@ -112,7 +176,7 @@ impl Database {
     }
 
     pub fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        self.db.get(key).map_err(failure)
+        self.last(key, &[key, &[0]].concat())
     }
 
     /// Visits the rows in `from..to`, all as of one moment, for as long as `visit` says to go on.
@@ -122,10 +186,10 @@ impl Database {
         to: &[u8],
         mut visit: impl FnMut(&[u8], &[u8]) -> io::Result<bool>,
     ) -> io::Result<()> {
-        let mut rows = self.db.raw_iterator_opt(bounded(from, to));
+        let (mut rows, shelf) = self.rows(from, to);
         rows.seek_to_first();
-        while let Some((key, value)) = rows.item() {
-            if !visit(key, value)? {
+        while let Some((key, stored)) = rows.item() {
+            if !visit(key, shelf.redeem(key, stored)?.as_deref().unwrap_or(stored))? {
                 return Ok(());
             }
             rows.next();
@@ -135,10 +199,10 @@ impl Database {
 
     /// The value of the last row in `from..to`.
     pub fn last(&self, from: &[u8], to: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        let mut rows = self.db.raw_iterator_opt(bounded(from, to));
+        let (mut rows, shelf) = self.rows(from, to);
         rows.seek_to_last();
         rows.status().map_err(failure)?;
-        Ok(rows.value().map(Vec::from))
+        rows.item().map(|(key, stored)| Ok(shelf.redeem(key, stored)?.unwrap_or_else(|| stored.into()))).transpose()
     }
 
     /// All that has been written since opening.
@@ -147,15 +211,35 @@ impl Database {
     }
 
     /// Returns the space of deleted rows. Further writes would do so too, but an idle database makes none.
-    pub fn compact(&self) {
+    pub fn compact(&self) -> io::Result<()> {
         self.db.compact_range(None::<&[u8]>, None::<&[u8]>);
+        self.delete_spare_parcels(&mut self.writing.lock().parcels, 0)
     }
 
-    /// The size of its tables and blobs.
+    /// The size of its tables, blobs and parcels.
     pub fn stored_bytes(&self) -> u64 {
         let size = |property| self.db.property_int_value(property).ok().flatten().unwrap_or(0);
-        size("rocksdb.total-sst-files-size") + size("rocksdb.total-blob-file-size")
+        size("rocksdb.total-sst-files-size") + size("rocksdb.total-blob-file-size") + self.parcel_bytes.load(Relaxed)
     }
+
+    /// The rows of one moment, and the parcels that they need.
+    fn rows(&self, from: &[u8], to: &[u8]) -> (DBRawIterator<'_>, Shelf) {
+        let shelf = self.shelf.lock();
+        (self.db.raw_iterator_opt(bounded(from, to)), shelf.clone())
+    }
+
+    fn publish(&self, parcels: &Parcels) {
+        *self.shelf.lock() = parcels.shelf.clone();
+        self.parcel_bytes.store(parcels.stored_bytes(), Relaxed);
+    }
+
+    fn delete_spare_parcels(&self, parcels: &mut Parcels, kept_bytes: u64) -> io::Result<()> {
+        parcels.delete_spare_beyond(kept_bytes).map(|()| self.publish(parcels))
+    }
+}
+
+fn has_ticket(db: &DB) -> impl Has {
+    |key: &[u8], ticket: &Ticket| Ok(db.get_pinned(key).map_err(failure)?.is_some_and(|stored| *stored == *ticket))
 }
 
 fn options(role: Role, is_new: bool) -> Options {
@@ -216,6 +300,8 @@ fn create_mark(folder: &Path) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
 
     fn written(role: Role) -> tempfile::TempDir {
@@ -224,6 +310,7 @@ mod tests {
         for key in 0..3u8 {
             let mut edits = Edits::new();
             edits.put([key], [key; 100]);
+            edits.put_bulky(&[key; 2], vec![key; 100].into());
             database.write(edits).unwrap();
         }
         folder
@@ -233,10 +320,11 @@ mod tests {
     fn whatever_file_is_cut_short_the_data_is_whole_or_refused_every_time() {
         let mut refused = Vec::new();
         for role in [Role::Log, Role::State] {
-            for name_part in [".log", ".sst", MARK, "MANIFEST", "CURRENT"] {
+            for name_part in [".parcel", ".log", ".sst", MARK, "MANIFEST", "CURRENT"] {
                 for kept_percent in [0, 50, 80, 97] {
                     let folder = written(role);
-                    let files = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
+                    let folders = [folder.path().into(), folder.path().join("parcels")];
+                    let files = folders.iter().flat_map(fs::read_dir).flatten().map(|entry| entry.unwrap().path());
                     let named = files.filter(|path| path.file_name().unwrap().to_str().unwrap().contains(name_part));
                     let Some(path) = named.max() else { continue };
                     let file = File::options().write(true).open(path).unwrap();
@@ -253,6 +341,61 @@ mod tests {
                 }
             }
         }
-        assert!([".log", ".sst", MARK, "MANIFEST", "CURRENT"].iter().all(|name| refused.contains(name)));
+        assert!([".parcel", ".log", ".sst", MARK, "MANIFEST", "CURRENT"].iter().all(|name| refused.contains(name)));
+    }
+
+    #[test]
+    fn a_flipped_bit_in_a_parcel_is_found_at_the_start() {
+        let folder = written(Role::Log);
+        let parcel = File::options().write(true).open(folder.path().join("parcels/1.parcel")).unwrap();
+        parcel.write_all_at(&[0], 50).unwrap();
+        assert!(Database::open(folder.path(), Role::Log).is_err_and(|error| error.to_string().contains("checksum")));
+    }
+
+    #[test]
+    fn bulky_values_read_as_any_others_and_their_files_are_used_again() {
+        let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+        let (mut database, mut model) = (Database::open(folder.path(), Role::Log).unwrap(), BTreeMap::new());
+        let files = || fs::read_dir(folder.path().join("parcels")).unwrap().count();
+        for turn in 0..200 {
+            let (before, mut seen) = (model.clone(), BTreeMap::new());
+            let mut write = || {
+                let mut edits = Edits::new();
+                for _ in 0..random.usize(1..4) {
+                    let (key, value) = (random.u8(..8), vec![random.u8(..); random.usize(12..20)]);
+                    match random.u8(..5) {
+                        0 => edits.put([key], &value),
+                        1 | 2 => edits.put_bulky(&[key], value.clone().into()),
+                        _ => {
+                            edits.delete_range([key], [key + 3]);
+                            model.retain(|other, _| !(key..key + 3).contains(other));
+                            continue;
+                        }
+                    }
+                    model.insert(key, value);
+                }
+                database.write(edits).unwrap();
+            };
+            // A scan keeps to its moment, whatever is deleted and written over meanwhile.
+            let visit = |key: &[u8], value: &[u8]| {
+                if seen.is_empty() {
+                    (0..3).for_each(|_| write());
+                }
+                Ok(seen.insert(key[0], value.to_vec()).is_none())
+            };
+            database.scan(&[0], &[8], visit).unwrap();
+            write();
+            assert_eq!(seen, before);
+            assert!(files() <= 24, "{} files", files());
+            if turn % 50 == 0 {
+                drop(database);
+                database = Database::open(folder.path(), Role::Log).unwrap();
+            }
+            (0..8).for_each(|key| assert_eq!(database.get(&[key]).unwrap().as_ref(), model.get(&key)));
+        }
+        let mut edits = Edits::new();
+        edits.delete_range([0], [8]);
+        database.write(edits).and_then(|()| database.compact()).unwrap();
+        assert_eq!(files(), 0);
     }
 }

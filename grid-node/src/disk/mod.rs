@@ -1,10 +1,11 @@
 //! A node's two RocksDB databases, shared by all of its groups.
 //!
 //! `log` holds Raft logs and votes, written by one thread with one fsync for whatever is waiting. `state` holds
-//! checkpoints. They are apart so that a large checkpoint never delays a commit.
+//! checkpoints. They are apart so that a large checkpoint never delays a commit. Each keeps its bulky values in [`parcels`].
 
 mod database;
 mod log_writer;
+mod parcels;
 
 use std::io;
 use std::path::Path;

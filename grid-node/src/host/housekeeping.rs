@@ -41,7 +41,7 @@ async fn look_after(database: &Arc<Database>) -> anyhow::Result<()> {
         }
         if written - compacted > COMPACT_AFTER_BYTES && last_busy.elapsed() > QUIET_TIME {
             compacted = written;
-            tokio::task::spawn_blocking(move || database.compact()).await?;
+            blocking(move || database.compact()).await?;
         } else if written > std::mem::replace(&mut marked, written) {
             blocking(move || database.sync_mark()).await?;
         }

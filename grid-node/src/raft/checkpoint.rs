@@ -4,6 +4,7 @@
 use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prost::Message;
 
 use super::{Machine, Meta};
@@ -117,6 +118,12 @@ impl Changes {
     pub fn put(&mut self, key: &[&[u8]], value: &[u8]) {
         self.join(key);
         self.edits.put(&self.key, value);
+    }
+
+    /// As [`Edits::put_bulky`].
+    pub fn put_bulky(&mut self, key: &[&[u8]], value: Bytes) {
+        self.join(key);
+        self.edits.put_bulky(&self.key, value);
     }
 
     pub fn delete(&mut self, key: &[&[u8]]) {

@@ -24,6 +24,9 @@ const TAIL_BYTES: usize = 8 << 20;
 /// One message to a follower carries about this much.
 pub const REPLICATED_BYTES: usize = 2 << 20;
 
+/// From this size on, an entry costs the database more than a further fsync does.
+const BULKY_ENTRY_BYTES: usize = 256 << 10;
+
 const ENTRY: u8 = b'e';
 const PURGED: u8 = b'p';
 const VOTE: u8 = b'v';
@@ -187,7 +190,12 @@ impl RaftLogStorage<Types> for LogStore {
             flushed.io_completed(result);
         };
         let edit = |edits: &mut Edits| {
-            stored.into_iter().for_each(|(key, entry)| edits.put(key, entry.encode_to_vec()));
+            for (key, entry) in stored {
+                match entry.encode_to_vec() {
+                    entry if entry.len() >= BULKY_ENTRY_BYTES => edits.put_bulky(&key, entry.into()),
+                    entry => edits.put(key, entry),
+                }
+            }
         };
         self.disk.log_writer.submit(edit, done).await
     }
