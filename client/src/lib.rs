@@ -29,6 +29,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tallygrid_proto::v1::cluster_service_client::ClusterServiceClient;
+use tallygrid_proto::v1::stream_service_server::StreamService;
 use tallygrid_proto::v1::{StatusRequest, StatusResponse};
 use tonic::Status;
 
@@ -50,6 +51,8 @@ pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Client {
     nodes: Arc<Nodes>,
     committer: Committer,
+    /// The first node's service, if that node is in this process.
+    own_streams: Option<Arc<dyn StreamService>>,
 }
 
 impl Client {
@@ -77,7 +80,7 @@ impl Client {
 
     fn over(nodes: Nodes) -> Self {
         let nodes = Arc::new(nodes);
-        Self { committer: Committer::spawn(nodes.clone()), nodes }
+        Self { committer: Committer::spawn(nodes.clone()), nodes, own_streams: None }
     }
 
     /// A client of other servers, with this one's TLS settings, token and keyspace.
@@ -87,7 +90,12 @@ impl Client {
 
     /// A client of another keyspace, over the same connections. It has a commit stream of its own, so keep it.
     pub fn in_keyspace(&self, name: &str) -> Self {
-        Self::over(self.nodes.in_keyspace(name))
+        Self { own_streams: self.own_streams.clone(), ..Self::over(self.nodes.in_keyspace(name)) }
+    }
+
+    /// For a client whose first address is a node in the same process. Records then pass to and from it without a socket.
+    pub fn with_own_streams(self, streams: Arc<dyn StreamService>) -> Self {
+        Self { own_streams: Some(streams), ..self }
     }
 
     pub fn keyspace(&self) -> &str {

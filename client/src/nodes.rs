@@ -68,6 +68,10 @@ impl Nodes {
         (at, self.channels[at].clone())
     }
 
+    pub fn is_at_first(&self) -> bool {
+        self.current.load(Relaxed) == 0
+    }
+
     /// Moves on from a node, unless another call has already done so.
     pub fn failed(&self, at: usize) {
         self.last_failures.lock()[at] = Some(Instant::now());

@@ -1,15 +1,17 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use tallygrid_proto::keyspace;
 use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::{Channel, transfer_time};
 use tallygrid_proto::v1::stream_service_client::StreamServiceClient;
+use tallygrid_proto::v1::stream_service_server::StreamService;
 use tallygrid_proto::v1::{
     AppendRequest, DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, HoldRequest, ImportRequest,
     ListRequest, OpenProducerRequest, ReleaseRequest,
 };
 use tokio::sync::Mutex;
-use tonic::{Code, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use crate::nodes::ATTEMPT_TIMEOUT;
 use crate::{Client, Error};
@@ -39,6 +41,18 @@ impl Client {
         all.sort_by(|a, b| a.0.cmp(&b.0));
         Ok(all)
     }
+
+    /// The service in this process, unless calls have moved on to another node.
+    fn own_streams(&self) -> Option<&dyn StreamService> {
+        self.own_streams.as_deref().filter(|_| self.nodes.is_at_first())
+    }
+
+    fn own_request<T>(&self, message: T) -> Result<Request<T>, Status> {
+        let name = self.keyspace().parse().map_err(|_| Status::invalid_argument("the keyspace's name is not valid"))?;
+        let mut request = Request::new(message);
+        request.metadata_mut().insert(keyspace::HEADER, name);
+        Ok(request)
+    }
 }
 
 impl Partition {
@@ -50,7 +64,12 @@ impl Partition {
         let append = |channel, producer, sequence| {
             let (stream, records) = (self.stream.clone(), records.clone());
             let request = AppendRequest { stream, partition: self.partition, producer, sequence, records };
-            async { streams(channel).append(request).await }
+            async {
+                match self.client.own_streams() {
+                    Some(own) => own.append(self.client.own_request(request)?).await,
+                    None => streams(channel).append(request).await,
+                }
+            }
         };
         Ok(self.write(records.iter().map(Bytes::len).sum(), append).await?.offset)
     }
@@ -61,7 +80,10 @@ impl Partition {
         let fetch = |channel| async move {
             let request =
                 FetchRequest { stream: self.stream.clone(), partition: self.partition, offset, max_bytes, wait_ms };
-            streams(channel).fetch(request).await
+            match self.client.own_streams() {
+                Some(own) => own.fetch(self.client.own_request(request)?).await,
+                None => streams(channel).fetch(request).await,
+            }
         };
         self.client.call_within(ATTEMPT_TIMEOUT.saturating_add(wait), fetch).await
     }

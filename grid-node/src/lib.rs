@@ -37,7 +37,7 @@ use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::Connector;
 use tallygrid_proto::v1::cluster_service_server::ClusterServiceServer;
 use tallygrid_proto::v1::grid_service_server::GridServiceServer;
-use tallygrid_proto::v1::stream_service_server::StreamServiceServer;
+use tallygrid_proto::v1::stream_service_server::{StreamService, StreamServiceServer};
 use tokio_util::sync::CancellationToken;
 use tonic::service::RoutesBuilder;
 
@@ -168,6 +168,11 @@ impl Node {
             .add_service(StreamServiceServer::new(api.clone()).max_decoding_message_size(MESSAGE_BYTES))
             .add_service(ClusterServiceServer::new(api))
             .add_service(PeerServiceServer::new(peers).max_decoding_message_size(peer::FRAME_BYTES));
+    }
+
+    /// Its stream service, for callers in the same process.
+    pub fn streams(&self) -> Arc<dyn StreamService> {
+        Arc::new(Api { host: self.handle.clone() })
     }
 
     pub fn register_metrics(&self, registry: &mut Registry) {

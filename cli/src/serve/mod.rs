@@ -99,14 +99,12 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
         Command::Up { server, member, pipeline } => {
             let mut process = Process::bind(server, member.address()?, global).await?;
             let grid = process.add_node(member).await?;
-            let grid = process.port.client(&grid)?;
             process.add_pipeline(Role::value_variants(), &pipeline, grid.clone()).await?;
             process.run(grid).await
         }
         Command::Node { server, member } => {
             let mut process = Process::bind(server, member.address()?, global).await?;
             let grid = process.add_node(member).await?;
-            let grid = process.port.client(&grid)?;
             process.run(grid).await
         }
         Command::Service { roles, server, pipeline } => {
@@ -149,8 +147,8 @@ impl Process {
         Ok(Self { data: server.data, config, port, address, stop, routes, node: None, runtime: None })
     }
 
-    /// Returns the addresses of the grid, with this node's first.
-    async fn add_node(&mut self, member: Member) -> Result<Vec<String>> {
+    /// Returns a client of the grid that turns to this node first.
+    async fn add_node(&mut self, member: Member) -> Result<Client> {
         let allows_faults = member.allow_faults;
         let defaults = member.configure(NodeConfig::new(self.data.join("grid"), self.address.clone()));
         let config = NodeConfig {
@@ -170,8 +168,9 @@ impl Process {
             self.stop.run_until_cancelled(Node::open(config)).await.context("stopped before it had joined")??;
         node.add_services(&mut self.routes);
         let addresses = [vec![self.address.clone()], node.other_addresses()].concat();
+        let grid = self.port.client(&addresses)?.with_own_streams(node.streams());
         self.node = Some(GridNode { node, faults });
-        Ok(addresses)
+        Ok(grid)
     }
 
     async fn add_pipeline(&mut self, roles: &[Role], args: &PipelineArgs, grid: Client) -> Result<()> {
