@@ -111,6 +111,12 @@ impl Batch {
         self.delimited(field::RETURN_COUNTER, key.as_bytes())
     }
 
+    /// Takes on all that another batch does, and its guards.
+    pub fn append(&mut self, other: &Self) -> &mut Self {
+        self.encoded.put_slice(&other.encoded);
+        self
+    }
+
     /// Its size so far, to hold against [`BATCH_BYTES`](tallygrid_proto::limits::BATCH_BYTES). The request id adds up
     /// to 22 bytes.
     pub fn encoded_len(&self) -> usize {

@@ -6,3 +6,4 @@ mod name_table;
 pub mod runtime;
 pub mod store;
 pub mod tweets;
+mod varint;

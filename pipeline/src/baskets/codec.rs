@@ -14,6 +14,7 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 
 use crate::metering::row::{Row, RowKind};
+use crate::varint::{put, put_signed, take, take_signed};
 
 const START: u8 = 1;
 const NEW_STEP: u8 = 2;
@@ -123,38 +124,6 @@ fn decode_runs(mut bytes: &[u8], rows: &mut Vec<Row>) -> Option<()> {
 pub fn settle(rows: &mut Vec<Row>, offsets: Range<u64>) {
     rows.retain(|row| offsets.contains(&row.offset));
     rows.sort_by_key(|row| (row.time, row.offset));
-}
-
-#[inline]
-fn put(mut number: u64, bytes: &mut Vec<u8>) {
-    while number >= 0x80 {
-        bytes.push(number as u8 | 0x80);
-        number >>= 7;
-    }
-    bytes.push(number as u8);
-}
-
-#[inline]
-fn put_signed(number: i64, bytes: &mut Vec<u8>) {
-    put(((number << 1) ^ (number >> 63)).cast_unsigned(), bytes);
-}
-
-#[inline]
-fn take(bytes: &mut &[u8]) -> Option<u64> {
-    let mut number = 0;
-    for shift in (0..u64::BITS).step_by(7) {
-        let byte = *bytes.split_off_first()?;
-        number |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(number);
-        }
-    }
-    None
-}
-
-#[inline]
-fn take_signed(bytes: &mut &[u8]) -> Option<i64> {
-    take(bytes).map(|zigzag| (zigzag >> 1).cast_signed() ^ -(zigzag & 1).cast_signed())
 }
 
 #[cfg(test)]

@@ -8,7 +8,8 @@ use anyhow::Result;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use tallygrid_client::Error;
-use tallygrid_proto::v1::WriteBasketsRequest;
+use tallygrid_proto::v1::{Basket, WriteBasketsRequest};
+use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
@@ -135,7 +136,7 @@ impl Router {
         let (directory, mut records) = (&self.servers.directory, run.records.clone());
         loop {
             let sharding = directory.current();
-            let routed = route(&sharding, &self.homes.known.read(), server, run.offset, &records);
+            let routed = block_in_place(|| route(&sharding, &self.homes.known.read(), server, run.offset, &records));
             let Ok(routed) = routed else {
                 self.stage.dead_letters(partition, &blank_undecodable(run.offset, &mut records)).await?;
                 continue;
@@ -197,6 +198,7 @@ pub fn route(sharding: &Sharding, homes: &Known, server: &str, offset: u64, reco
     // For each period that has come up, the rows of each basket that the server has.
     let mut outputs: Vec<Vec<Option<Rows>>> = vec![Vec::new(); periods.len()];
     let mut last_period: Option<(usize, std::ops::RangeInclusive<i64>)> = None;
+    let mut room: usize = records.iter().map(Bytes::len).sum();
     for (record, offset) in records.iter().zip(offset..) {
         let mut reader = RecordReader::new(record, offset)?;
         while let Some((series, mut rest)) = reader.next_series()? {
@@ -215,9 +217,10 @@ pub fn route(sharding: &Sharding, homes: &Known, server: &str, offset: u64, reco
                 let rows;
                 (rows, rest) = rest.split_at(rest.iter().take_while(|row| seconds.contains(&row.time)).count());
                 if outputs.is_empty() {
-                    outputs.extend(
-                        period.baskets.iter().map(|basket| copy_on(basket, server).map(|_| Rows::new(&basket.id))),
-                    );
+                    // Only the first period gets room ahead, since the records may span hundreds.
+                    let share = std::mem::take(&mut room) / period.baskets.len();
+                    let output = |basket: &Basket| copy_on(basket, server).map(|_| Rows::with_room(&basket.id, share));
+                    outputs.extend(period.baskets.iter().map(output));
                 }
                 let basket = match period.level.as_str() {
                     "" => Some(spread(meter, period.basket_count)),

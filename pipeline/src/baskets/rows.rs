@@ -22,11 +22,19 @@ impl Rows {
         Self { basket: basket.into(), ..Self::default() }
     }
 
+    /// With room for the rows of about this much of the stream.
+    pub fn with_room(basket: &str, stream_bytes: usize) -> Self {
+        const TYPICAL_SERIES_BYTES: usize = 32;
+        let series = stream_bytes / TYPICAL_SERIES_BYTES;
+        let (ends, rows) = (Vec::with_capacity(series), Vec::with_capacity(series));
+        Self { basket: basket.into(), names: String::with_capacity(stream_bytes), ends, rows }
+    }
+
     #[inline]
     pub fn push(&mut self, series: &str, rows: &[Row]) {
         if !rows.is_empty() {
             self.names.push_str(series);
-            self.rows.extend_from_slice(rows);
+            rows.iter().for_each(|row| self.rows.push(*row));
             self.ends.push((self.names.len() as u32, self.rows.len() as u32));
         }
     }

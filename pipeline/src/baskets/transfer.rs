@@ -93,7 +93,7 @@ async fn store_page(session: &Session, ledger: &BasketLedger, gap: &BasketGap, p
         }
         true
     };
-    session.change(vec![rows], 0, advance).await.map(drop)
+    session.change(vec![rows], None, advance).await.map(drop)
 }
 
 /// Takes the server's leaving copies out of the config, each once it is safe. Adopting that config deletes the rows.

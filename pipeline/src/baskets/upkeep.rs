@@ -30,7 +30,7 @@ const DEFAULT_BASKET_COUNT: u32 = 6;
 const ANALYSIS: &str = "analysis";
 pub const CONSUMER_PREFIX: &str = "baskets/";
 /// The longest that a write stays only in memory and in the stream.
-const SYNC_INTERVAL: Duration = Duration::from_secs(3);
+const SYNC_INTERVAL: Duration = Duration::from_secs(5);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// A server whose hold has stood still for this long, in a partition that is three quarters full, has it moved.
 const STALLED: Duration = Duration::from_secs(10);
@@ -225,7 +225,7 @@ impl Tender<'_> {
             edit(ledger);
             true
         };
-        self.session.change(Vec::new(), 0, always).await.map(drop)
+        self.session.change(Vec::new(), None, always).await.map(drop)
     }
 
     async fn watch_store(&self) -> Result<()> {

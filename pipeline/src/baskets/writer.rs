@@ -1,7 +1,7 @@
 //! A basket server's answers to writes, reads and reports. What it does unasked is in [`upkeep`](super::upkeep).
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -21,11 +21,12 @@ use super::stores::Store;
 use super::transfer;
 use crate::runtime::Stage;
 
-/// A store is synced once it has taken this much, counted in bytes of the stream. That is half of what a partition can
-/// hold, and about three million readings. A write waits for the sync at twice as much.
+/// A store is synced once it has taken this much of one partition, which is half of what that can hold,
 const SYNC_BYTES: u64 = 128 << 20;
-/// The least that a row counts for, so that the rows in memory are bounded however tightly the stream packs them.
-const ROW_BYTES: u64 = 24;
+/// or this many rows for each series, since a sync costs far more for a series than for a row,
+const SYNC_ROWS_PER_SERIES: u64 = 12;
+/// within these bounds. A write waits for the sync at twice as much.
+const SYNC_ROWS: (u64, u64) = (3_000_000, 12_000_000);
 /// A database that takes longer to give its serial counts as away.
 const STORE_PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
@@ -49,9 +50,17 @@ pub struct Session {
     pub sync_due: Notify,
     writing: tokio::sync::Mutex<()>,
     syncing: tokio::sync::Mutex<()>,
-    unsynced_bytes: AtomicU64,
+    unsynced: Mutex<Unsynced>,
     broken: CancellationToken,
     cause: Mutex<Option<String>>,
+}
+
+/// What a store has taken since its last sync began.
+#[derive(Default)]
+struct Unsynced {
+    rows: u64,
+    /// By partition.
+    stream_bytes: BTreeMap<u32, u64>,
 }
 
 impl Writer {
@@ -93,7 +102,7 @@ impl Writer {
             let offset = ledger.offsets.get_mut(run.partition as usize).filter(|offset| **offset == run.from_offset);
             offset.filter(|_| is_current).map(|offset| *offset = run.to_offset).is_some()
         };
-        let accepted = self.stage.measure(count, session.change(rows, run.stream_bytes, advance)).await;
+        let accepted = self.stage.measure(count, session.change(rows, Some(run), advance)).await;
         let refusal = || Status::aborted("the server is at another offset or version of the sharding config");
         accepted.map_err(unavailable)?.then_some(()).ok_or_else(refusal)
     }
@@ -146,7 +155,7 @@ impl Session {
             sync_due: Notify::new(),
             writing: Default::default(),
             syncing: Default::default(),
-            unsynced_bytes: 0.into(),
+            unsynced: Mutex::default(),
             broken: CancellationToken::new(),
             cause: None.into(),
         }
@@ -157,14 +166,14 @@ impl Session {
     }
 
     /// Stores rows together with an edit of the ledger. Does nothing, and returns false, if `edit` returns false or the
-    /// server lacks one of the baskets.
+    /// server lacks one of the baskets. `run` is where in the stream they are from, if they are.
     pub async fn change(
         &self,
         rows: Vec<Rows>,
-        stream_bytes: u64,
+        run: Option<&WriteBasketsRequest>,
         edit: impl FnOnce(&mut BasketLedger) -> bool,
     ) -> Result<bool> {
-        if self.unsynced_bytes.load(Relaxed) >= 2 * SYNC_BYTES {
+        if self.syncs_owed() >= 2 {
             self.sync().await?;
         }
         let _writing = self.writing.lock().await;
@@ -181,8 +190,11 @@ impl Session {
         ledger.serial += 1;
         self.vital(self.store.write(rows, &ledger)).await?;
         self.ledger.send_replace(ledger.into());
-        let bytes = stream_bytes.max(count * ROW_BYTES);
-        if self.unsynced_bytes.fetch_add(bytes, Relaxed) + bytes >= SYNC_BYTES {
+        self.unsynced.lock().rows += count;
+        if let Some(run) = run {
+            *self.unsynced.lock().stream_bytes.entry(run.partition).or_default() += run.stream_bytes;
+        }
+        if self.syncs_owed() >= 1 {
             self.sync_due.notify_one();
         }
         Ok(true)
@@ -193,7 +205,7 @@ impl Session {
         let _syncing = self.syncing.lock().await;
         let ledger = self.current();
         if ledger.serial > self.durable.read().serial {
-            self.unsynced_bytes.store(0, Relaxed);
+            *self.unsynced.lock() = Unsynced::default();
             self.vital(self.store.sync()).await?;
             *self.durable.write() = ledger;
         }
@@ -220,6 +232,13 @@ impl Session {
     pub fn end(&self, cause: &anyhow::Error) {
         self.cause.lock().get_or_insert_with(|| format!("{cause:#}"));
         self.broken.cancel();
+    }
+
+    /// How many times over the store has taken enough for a sync.
+    fn syncs_owed(&self) -> u64 {
+        let enough_rows = (self.store.unsynced_series() * SYNC_ROWS_PER_SERIES).clamp(SYNC_ROWS.0, SYNC_ROWS.1);
+        let Unsynced { rows, stream_bytes } = &*self.unsynced.lock();
+        stream_bytes.values().map(|bytes| bytes / SYNC_BYTES).fold(rows / enough_rows, u64::max)
     }
 
     /// Ends the session unless `work` succeeds: if it fails or is dropped, only the store knows what it holds.

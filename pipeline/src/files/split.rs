@@ -56,16 +56,28 @@ impl Cells {
 
     /// Splits the first row of CSV text. `None` if more text is needed, which the `last` text never says.
     pub fn split_csv(&mut self, text: &[u8], separator: u8, last: bool) -> Option<Split> {
-        let end = memchr3(b'\n', b'\r', b'"', text).or(last.then_some(text.len()))?;
         self.ranges.clear();
+        let (mut start, mut word) = (0, 0);
+        let end = 'row: loop {
+            if word >= text.len() {
+                break last.then_some(text.len())?;
+            }
+            let mut marks = suspects(&text[word..], separator);
+            while marks != 0 {
+                let at = word + marks.trailing_zeros() as usize / 8;
+                match text[at] {
+                    b'\n' | b'\r' | b'"' => break 'row at,
+                    byte if byte == separator => self.ranges.push(std::mem::replace(&mut start, at + 1)..at),
+                    _ => {}
+                }
+                marks &= marks - 1;
+            }
+            word += size_of::<u64>();
+        };
         self.copied = text.get(end) == Some(&b'"');
         if self.copied {
+            self.ranges.clear();
             return self.split_quoted(text, separator, last);
-        }
-        let mut start = 0;
-        for at in memchr_iter(separator, &text[..end]) {
-            self.ranges.push(start..at);
-            start = at + 1;
         }
         self.ranges.push(start..end);
         Some(Split { length: text.len().min(end + 1), lines: 1, fault: None })
@@ -121,6 +133,18 @@ impl Cells {
             fault = parsed.err().map(|error| format!("not a JSON object (character {})", error.column()));
         }
         Some(Split { length: text.len().min(end + 1), lines: 1, fault })
+    }
+}
+
+/// A bit in the place of each of the first eight bytes that may be a separator, a quote or a line end. Cells are so short
+/// that a call to `memchr` for each would cost more than the search.
+#[inline]
+fn suspects(text: &[u8], separator: u8) -> u64 {
+    let each = |byte| u64::from_le_bytes([byte; 8]);
+    let below = |word: u64, bound| word.wrapping_sub(each(bound)) & !word & each(0x80);
+    match text.first_chunk().copied().map(u64::from_le_bytes) {
+        Some(word) => below(word, b'"' + 1) | below(word ^ each(separator), 1),
+        None => each(0x80) & ((1 << (8 * text.len())) - 1),
     }
 }
 

@@ -18,6 +18,30 @@ pub enum DecimalError {
 
 /// Reads text such as `-12.5`, `.5` or `4e+05`, rounding half to even.
 pub fn parse(text: &[u8]) -> Result<i64, DecimalError> {
+    parse_plain(text).map_or_else(|| parse_any(text), Ok)
+}
+
+/// Nearly every value is digits with perhaps a point, and needs no rounding.
+#[inline]
+fn parse_plain(text: &[u8]) -> Option<i64> {
+    const SCALES: [u64; 7] = [1_000_000, 100_000, 10_000, 1000, 100, 10, 1];
+    const LONGEST: usize = 19;
+    if !matches!(text, [b'0'..=b'9', ..]) || text.len() > LONGEST {
+        return None;
+    }
+    let (mut digits, mut places) = (0_u64, None);
+    for (at, &byte) in text.iter().enumerate() {
+        match byte {
+            b'0'..=b'9' => digits = digits * 10 + u64::from(byte - b'0'),
+            b'.' if places.is_none() => places = Some(text.len() - at - 1),
+            _ => return None,
+        }
+    }
+    let value = digits.checked_mul(*SCALES.get(places.unwrap_or(0))?)?;
+    (value <= MAX as u64).then_some(value as i64)
+}
+
+fn parse_any(text: &[u8]) -> Result<i64, DecimalError> {
     let (negative, text) = split_sign(text);
     let (whole, rest) = split_digits(text);
     let (fraction, rest) = rest.strip_prefix(b".").map_or((&[][..], rest), split_digits);
@@ -86,6 +110,17 @@ fn parse_exponent(text: &[u8]) -> Result<i64, DecimalError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_short_way_gives_what_the_long_way_does() {
+        let (mut random, mut plain) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..20_000 {
+            let text: Vec<u8> = (0..random.usize(..22)).map(|_| b"00112345678999.."[random.usize(..16)]).collect();
+            plain += usize::from(parse_plain(&text).is_some());
+            assert_eq!(parse(&text), parse_any(&text), "{}", text.escape_ascii());
+        }
+        assert!(plain > 5000, "{plain}");
+    }
 
     #[test]
     fn text_is_rounded_once_half_to_even() {

@@ -51,7 +51,7 @@ pub use settings::Settings;
 
 use crate::baskets::Reader;
 use crate::runtime::Runtime;
-use analysis::Analysis;
+use analysis::{Analysis, Clerk};
 use catalog::Catalog;
 use enrichment::Enrichment;
 use queries::Sources;
@@ -91,8 +91,8 @@ pub fn start(
         routes.add_service(EnrichmentServiceServer::new(enrichment).max_decoding_message_size(MESSAGE_BYTES));
     }
     if roles.analysis {
-        let analysis =
-            Analysis { runtime: runtime.clone(), stage: runtime.stage(analysis::STAGE), baskets, enrichment };
+        let (stage, clerk) = (runtime.stage(analysis::STAGE), Clerk::spawn(runtime.grid().clone()));
+        let analysis = Analysis { runtime: runtime.clone(), stage, baskets, enrichment, clerk };
         routes.add_service(AnalysisServiceServer::new(analysis.clone()));
         analysis.stage.clone().own_partitions(move |partition| analysis.clone().run(partition));
     }

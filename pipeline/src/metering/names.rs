@@ -30,11 +30,19 @@ pub fn check_label(what: &str, name: &str, limit_bytes: usize) -> Result<(), Str
 fn check(what: &str, name: &str, limit_bytes: usize) -> Result<(), String> {
     if name.len() > limit_bytes {
         Err(format!("the {what} takes {} bytes, over the limit of {limit_bytes}", name.len()))
-    } else if name.bytes().fold(false, |found, byte| found | byte.is_ascii_control()) {
-        // A fold has no early exit, so it compiles to vector instructions.
+    } else if has_control(name.as_bytes()) {
         Err(format!("the {what} holds a control character"))
     } else {
         Ok(())
+    }
+}
+
+fn has_control(name: &[u8]) -> bool {
+    // A fold has no early exit, so over a whole chunk it compiles to vector instructions.
+    let any = |bytes: &[u8]| bytes.iter().fold(false, |found, byte| found | byte.is_ascii_control());
+    match name.last_chunk::<16>() {
+        Some(last) => any(last) || name.as_chunks::<16>().0.iter().any(|chunk| any(chunk)),
+        None => any(name),
     }
 }
 
@@ -45,7 +53,7 @@ pub fn series<'a>(meter: &'a str, quantity: &str) -> Cow<'a, str> {
 
 /// The meter and the quantity of a series.
 pub fn split_series(series: &str) -> (&str, &str) {
-    series.split_once(SEPARATOR).unwrap_or((series, ""))
+    memchr::memchr(SEPARATOR as u8, series.as_bytes()).map_or((series, ""), |at| (&series[..at], &series[at + 1..]))
 }
 
 /// The partition of the stream that holds a series. All series of one meter share it.
@@ -74,6 +82,16 @@ pub fn unescape(part: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_control_character_is_found_anywhere_in_a_name() {
+        for length in 1..50 {
+            assert!(check_meter(&"m".repeat(length)).is_ok());
+            for at in 0..length {
+                assert!(check_meter(&format!("{}\x7f{}", "m".repeat(at), "m".repeat(length - at - 1))).is_err());
+            }
+        }
+    }
 
     #[test]
     fn escaped_names_hold_no_separator_and_read_back() {

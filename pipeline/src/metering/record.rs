@@ -12,20 +12,21 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use bytes::Bytes;
-use prost::encoding::{decode_varint, encode_varint};
 
 use super::calendar::{EARLIEST, TIMES};
 use super::decimal;
 use super::row::{Row, RowKind};
 use super::rules::SILENCE_SECONDS;
+use crate::varint;
 
 pub const STREAM: &str = "readings";
 
 const FORMAT: u8 = 1;
 const KIND_BITS: u32 = 4;
 const TYPICAL_ROW_BYTES: usize = 8;
+const CUT_SHORT: &str = "a record is cut short";
 
 /// Builds one record.
 #[derive(Default)]
@@ -47,11 +48,11 @@ impl RecordWriter {
     /// Adds a series that the record does not hold yet. Its rows are in order of time; their offset and load are ignored.
     pub fn push(&mut self, series: &str, rows: &[Row]) {
         self.names.push_str(series);
-        encode_varint(series.len() as u64, &mut self.rows);
-        encode_varint(rows.len() as u64, &mut self.rows);
+        varint::put(series.len() as u64, &mut self.rows);
+        varint::put(rows.len() as u64, &mut self.rows);
         let mut value = 0;
         for row in rows {
-            encode_varint(u64::from(row.seconds) << KIND_BITS | row.kind as u64, &mut self.rows);
+            varint::put(u64::from(row.seconds) << KIND_BITS | row.kind as u64, &mut self.rows);
             encode_difference(&mut self.time, row.time, &mut self.rows);
             encode_difference(&mut value, row.value, &mut self.rows);
         }
@@ -60,8 +61,8 @@ impl RecordWriter {
     pub fn finish(self, load: u32) -> Bytes {
         let mut record = Vec::with_capacity(16 + self.names.len() + self.rows.len());
         record.push(FORMAT);
-        encode_varint(load.into(), &mut record);
-        encode_varint(self.names.len() as u64, &mut record);
+        varint::put(load.into(), &mut record);
+        varint::put(self.names.len() as u64, &mut record);
         record.extend_from_slice(self.names.as_bytes());
         record.extend_from_slice(&self.rows);
         record.into()
@@ -73,19 +74,21 @@ pub struct RecordReader<'a> {
     names: &'a str,
     rest: &'a [u8],
     rows: Vec<Row>,
-    /// The offset and load of every row, and the time of the last one read.
-    last: Row,
+    offset: u64,
+    load: u32,
+    /// That of the last row read.
+    time: i64,
 }
 
 impl<'a> RecordReader<'a> {
     pub fn new(record: &'a [u8], offset: u64) -> Result<Self> {
         let [FORMAT, rest @ ..] = record else { bail!("the record at offset {offset} has an unknown format") };
         let mut rest = rest;
-        let load = decode_varint(&mut rest)?.try_into()?;
-        let names_bytes = decode_varint(&mut rest)? as usize;
-        let (names, rest) = rest.split_at_checked(names_bytes).context("a record is cut short")?;
-        ensure!(!names.contains(&0), "a record has a name with a NUL");
-        Ok(Self { names: str::from_utf8(names)?, rest, rows: Vec::new(), last: Row { offset, load, ..Row::default() } })
+        let load = varint::take(&mut rest).context(CUT_SHORT)?.try_into()?;
+        let names_bytes = varint::take(&mut rest).context(CUT_SHORT)? as usize;
+        let (names, rest) = rest.split_at_checked(names_bytes).context(CUT_SHORT)?;
+        ensure!(memchr::memchr(0, names).is_none(), "a record has a name with a NUL");
+        Ok(Self { names: str::from_utf8(names)?, rest, rows: Vec::new(), offset, load, time: 0 })
     }
 
     /// The next series and its rows, of which there is at least one.
@@ -94,23 +97,37 @@ impl<'a> RecordReader<'a> {
         if self.rest.is_empty() {
             return Ok(None);
         }
-        let name_bytes = decode_varint(&mut self.rest)? as usize;
-        let (series, names) = self.names.split_at_checked(name_bytes).context("a record lacks a name")?;
-        self.names = names;
         self.rows.clear();
-        self.last.value = 0;
-        for _ in 0..decode_varint(&mut self.rest)? {
-            let tag = decode_varint(&mut self.rest)?;
-            self.last.kind =
-                RowKind::from_number((tag % (1 << KIND_BITS)) as u8).context("a row has an unknown kind")?;
-            self.last.seconds = (tag >> KIND_BITS) as u32;
-            decode_difference(&mut self.last.time, &mut self.rest)?;
-            decode_difference(&mut self.last.value, &mut self.rest)?;
-            ensure!(is_possible(&self.last, self.rows.last()), "a record has a row that ingest would refuse");
-            self.rows.push(self.last);
-        }
-        ensure!(!self.rows.is_empty() && !series.is_empty(), "a record has a series without rows or a name");
+        let series = self.read_series().map_err(Error::msg)?;
         Ok(Some((series, &self.rows)))
+    }
+
+    /// Adds the next series' rows to `self.rows`.
+    #[inline(always)]
+    fn read_series(&mut self) -> Result<&'a str, &'static str> {
+        let mut rest = self.rest;
+        let name_bytes = varint::take(&mut rest).ok_or(CUT_SHORT)? as usize;
+        let (series, names) = self.names.split_at_checked(name_bytes).ok_or("a record lacks a name")?;
+        let count = varint::take(&mut rest).ok_or(CUT_SHORT)?;
+        if count == 0 || series.is_empty() {
+            return Err("a record has a series without rows or a name");
+        }
+        let (mut earliest, mut value) = (EARLIEST, 0_i64);
+        for _ in 0..count {
+            let tag = varint::take(&mut rest).ok_or(CUT_SHORT)?;
+            let kind = RowKind::from_number((tag % (1 << KIND_BITS)) as u8).ok_or("a row has an unknown kind")?;
+            let time = self.time.wrapping_add(varint::take_signed(&mut rest).ok_or(CUT_SHORT)?);
+            value = value.wrapping_add(varint::take_signed(&mut rest).ok_or(CUT_SHORT)?);
+            let row =
+                Row { time, value, offset: self.offset, load: self.load, seconds: (tag >> KIND_BITS) as u32, kind };
+            if !is_possible(&row, earliest) {
+                return Err("a record has a row that ingest would refuse");
+            }
+            self.rows.push(row);
+            (self.time, earliest) = (time, time);
+        }
+        (self.names, self.rest) = (names, rest);
+        Ok(series)
     }
 }
 
@@ -125,12 +142,13 @@ impl<'a> Record<'a> {
     pub fn decode(record: &'a [u8], offset: u64) -> Result<Self> {
         let mut reader = RecordReader::new(record, offset)?;
         let expected = reader.rest.len() / TYPICAL_ROW_BYTES;
-        let (mut series, mut all) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
-        while let Some((name, rows)) = reader.next_series()? {
-            series.push((name, all.len() as u32..(all.len() + rows.len()) as u32));
-            all.extend_from_slice(rows);
+        let mut series = Vec::with_capacity(expected);
+        reader.rows.reserve(expected);
+        while !reader.rest.is_empty() {
+            let start = reader.rows.len() as u32;
+            series.push((reader.read_series().map_err(Error::msg)?, start..reader.rows.len() as u32));
         }
-        Ok(Self { series, rows: all })
+        Ok(Self { series, rows: reader.rows })
     }
 
     pub fn series(&self) -> impl ExactSizeIterator<Item = (&'a str, &[Row])> {
@@ -144,8 +162,8 @@ impl<'a> Record<'a> {
 
 /// Anyone can append to a stream, and later stages rely on these bounds.
 #[inline]
-fn is_possible(row: &Row, previous: Option<&Row>) -> bool {
-    (previous.map_or(EARLIEST, |previous| previous.time)..TIMES.end).contains(&row.time)
+fn is_possible(row: &Row, earliest: i64) -> bool {
+    (earliest..TIMES.end).contains(&row.time)
         && (-decimal::MAX..=decimal::MAX).contains(&row.value)
         && i64::from(row.seconds) <= SILENCE_SECONDS
         && !matches!((row.kind, row.seconds), (RowKind::Register, 1..) | (RowKind::Interval, 0))
@@ -153,15 +171,7 @@ fn is_possible(row: &Row, previous: Option<&Row>) -> bool {
 
 #[inline]
 fn encode_difference(last: &mut i64, next: i64, out: &mut Vec<u8>) {
-    let difference = next.wrapping_sub(std::mem::replace(last, next));
-    encode_varint(((difference << 1) ^ (difference >> 63)).cast_unsigned(), out);
-}
-
-#[inline]
-fn decode_difference(last: &mut i64, rest: &mut &[u8]) -> Result<()> {
-    let zigzag = decode_varint(rest)?;
-    *last = last.wrapping_add((zigzag >> 1).cast_signed() ^ -(zigzag & 1).cast_signed());
-    Ok(())
+    varint::put_signed(next.wrapping_sub(std::mem::replace(last, next)), out);
 }
 
 #[cfg(test)]

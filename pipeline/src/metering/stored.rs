@@ -47,14 +47,25 @@ impl Fence {
     }
 
     /// Commits a batch together with the key's next value. After an error the fence is of no more use.
-    pub async fn commit(&mut self, mut batch: Batch, value: Vec<u8>) -> Result<(), Error> {
+    pub async fn commit(&mut self, batch: Batch, value: Vec<u8>) -> Result<(), Error> {
+        let grid = self.grid.clone();
+        self.commit_by(batch, value, |batch| grid.commit(batch)).await
+    }
+
+    /// The same, through something that acts as [`Client::commit`] does.
+    pub async fn commit_by<F: Future<Output = Result<u64, Error>>>(
+        &mut self,
+        mut batch: Batch,
+        value: Vec<u8>,
+        commit: impl Fn(Batch) -> F,
+    ) -> Result<(), Error> {
         batch.put(&self.key, &value);
         loop {
             let mut attempt = batch.clone();
             if self.guarded {
                 attempt.guard(&self.key, self.version);
             }
-            match self.grid.commit(attempt).await {
+            match commit(attempt).await {
                 Ok(version) => {
                     (self.version, self.value) = (version, Some(value.into()));
                     return Ok(());

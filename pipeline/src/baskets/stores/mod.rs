@@ -51,6 +51,11 @@ pub trait Store: Send + Sync {
     /// The size of write that suits it, when there is a backlog.
     fn run_rows(&self) -> u32;
 
+    /// How many series the next sync will write out.
+    fn unsynced_series(&self) -> u64 {
+        0
+    }
+
     fn free_bytes(&self) -> Option<u64> {
         None
     }

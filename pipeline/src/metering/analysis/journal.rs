@@ -5,6 +5,7 @@
 //! where it means nothing. The batch then makes it count, and the increments among it are applied in further batches.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -16,6 +17,7 @@ use tokio::task::block_in_place;
 use tonic::Status;
 
 use super::books::{Books, Mark};
+use super::clerk::{Clerk, Entry, part_bytes};
 use super::pages::{self, Recovery};
 use super::{RUN_BYTES, STAGE};
 use crate::metering::ledger::increments;
@@ -92,11 +94,10 @@ impl Journal {
         self.stream_bytes += bytes + RECORD_OVERHEAD_BYTES as usize;
     }
 
-    /// Commits all that the books have done since the last call, and returns how many increments that took.
-    pub async fn commit(&mut self, books: &mut Books) -> Result<usize> {
+    /// Commits all that the books have done since the last call.
+    pub async fn commit(&mut self, books: &mut Books, clerk: &Clerk) -> Result<()> {
         let is_snapshot = self.needs_snapshot(books.series.places().len());
         let (parts, pages) = block_in_place(|| (books.desk.ledger.drain(), pages::save(books, is_snapshot)));
-        let count = parts.iter().map(|part| part.deltas.len()).sum();
         let booked = books.booked();
         let mut next = AnalysisProgress {
             offset: books.mark.offset,
@@ -114,9 +115,11 @@ impl Journal {
             next.replay_offset = next.offset;
         }
         let (mut outbox, mut early) = (VecDeque::new(), Batch::new());
+        let (mut included, mut included_bytes) = (Vec::new(), 0);
         for part in parts {
-            if batch.encoded_len() < BATCH_BYTES {
-                add(&mut batch, &part);
+            if batch.encoded_len() + included_bytes < BATCH_BYTES {
+                included_bytes += part_bytes(&part);
+                included.push(part);
             } else {
                 let key = self.number("outbox", &mut next);
                 self.put_early(&mut early, &key, stored::encode(&part)).await?;
@@ -125,7 +128,7 @@ impl Journal {
         }
         for page in pages {
             let key = self.number("states", &mut next);
-            if batch.encoded_len() < BATCH_BYTES {
+            if batch.encoded_len() + included_bytes < BATCH_BYTES {
                 batch.put(&key, stored::encode(&page));
             } else {
                 self.put_early(&mut early, &key, stored::encode(&page)).await?;
@@ -138,12 +141,14 @@ impl Journal {
         }
 
         self.progress = AnalysisProgress { outbox: outbox.len() as u32, ..next };
-        self.write(batch).await?;
+        let parts = Arc::<[_]>::from(included);
+        let commit = |batch| clerk.commit(Entry { batch, parts: parts.clone() });
+        self.fence.commit_by(batch, stored::encode(&self.progress), commit).await?;
         self.empty_outbox(outbox).await?;
         if is_snapshot {
             self.release_stream().await?;
         }
-        Ok(count)
+        Ok(())
     }
 
     /// Lets the stream drop what the last snapshot covers.
@@ -176,7 +181,8 @@ impl Journal {
         while !outbox.is_empty() {
             let mut batch = Batch::new();
             while let Some((key, part)) = outbox.pop_front_if(|_| batch.encoded_len() < BATCH_BYTES) {
-                add(batch.delete(&key), &part);
+                batch.delete(&key);
+                increments(&part).for_each(|(key, delta)| _ = batch.add(key, delta));
             }
             self.progress.outbox = outbox.len() as u32;
             self.write(batch).await?;
@@ -202,10 +208,6 @@ impl Journal {
     async fn write(&mut self, batch: Batch) -> Result<()> {
         Ok(self.fence.commit(batch, stored::encode(&self.progress)).await?)
     }
-}
-
-fn add(batch: &mut Batch, part: &TotalIncrements) {
-    increments(part).for_each(|(key, delta)| _ = batch.add(key, delta));
 }
 
 fn progress_key(partition: u32) -> String {

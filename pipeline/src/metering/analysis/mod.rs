@@ -1,9 +1,10 @@
 //! The stage that turns readings into totals, and their only writer.
 //!
-//! [`books`] holds the logic and [`journal`] makes it durable. This module runs one partition: it feeds the books with
-//! records, dictionary changes and histories, and decides when to commit.
+//! [`books`] holds the logic and [`journal`] makes it durable, through the [`clerk`]. This module runs one partition: it
+//! feeds the books with records, dictionary changes and histories, and decides when to commit.
 
 mod books;
+mod clerk;
 mod journal;
 mod pages;
 mod rederive;
@@ -23,6 +24,8 @@ use tonic::{Request, Response, Status};
 use tracing::Instrument;
 
 use books::Books;
+pub use clerk::Clerk;
+use clerk::Turn;
 use journal::Journal;
 pub use journal::read_progress;
 use rederive::{Rederived, Slice};
@@ -39,10 +42,8 @@ const RUN_BYTES: u32 = 4 << 20;
 const LEDGER_CELLS: usize = 100_000;
 /// While a slice is out, no more records are read once this many rows wait for it.
 const ARRIVED_ROWS: usize = 1_000_000;
-/// A commit is followed by a pause in step with its size. More readings then share the next one's increments.
-const PAUSE_PER_INCREMENT: Duration = Duration::from_micros(5);
-const LONGEST_COMMIT_PAUSE: Duration = Duration::from_millis(45);
-/// So is a slice, which keeps deriving again to a small share of the machine while readings pour in,
+/// A slice is followed by a pause in step with its size, which keeps deriving again to a small share of the machine while
+/// readings pour in,
 const PAUSE_PER_ROW: Duration = Duration::from_micros(12);
 /// unless none has come for this long.
 const QUIET: Duration = Duration::from_millis(200);
@@ -55,6 +56,7 @@ pub struct Analysis {
     pub stage: Stage,
     pub baskets: Reader,
     pub enrichment: Option<Enrichment>,
+    pub clerk: Clerk,
 }
 
 #[tonic::async_trait]
@@ -77,7 +79,7 @@ impl Analysis {
             books.change(&enricher.changes_after(0).await?);
         }
         let now = Instant::now();
-        let pace = Pace { uncommitted: true, next_commit: now, next_slice: now, earliest_slice: now, last_record: now };
+        let pace = Pace { turn: Some(self.clerk.next_turn()), next_slice: now, earliest_slice: now, last_record: now };
         Owner { analysis: self, partition, enricher, journal, books, pace }.run().await
     }
 }
@@ -92,14 +94,18 @@ struct Owner {
 }
 
 struct Pace {
-    uncommitted: bool,
-    next_commit: Instant,
+    /// Set while the books have something to commit.
+    turn: Option<Turn>,
     next_slice: Instant,
     earliest_slice: Instant,
     last_record: Instant,
 }
 
 impl Pace {
+    fn due(&self) -> Option<Instant> {
+        self.turn.as_ref().map(|turn| turn.due)
+    }
+
     fn slice_due(&self) -> Instant {
         self.next_slice.min(self.last_record + QUIET).max(self.earliest_slice)
     }
@@ -116,12 +122,13 @@ impl Owner {
         }));
         let mut slice_out = JoinSet::new();
         loop {
+            let due = self.pace.due();
             tokio::select! {
                 biased;
-                () = sleep_until(self.pace.next_commit), if self.pace.uncommitted => self.commit().await?,
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => self.commit().await?,
                 Some(changes) = changes.next(), if slice_out.is_empty() => {
                     self.books.change(&changes?);
-                    self.pace.uncommitted = true;
+                    self.take_turn();
                 }
                 Some(returned) = slice_out.join_next() => self.finish_slice(returned?)?,
                 () = sleep_until(self.pace.slice_due()), if slice_out.is_empty() && self.books.pending() > 0 => {
@@ -140,6 +147,8 @@ impl Owner {
 
     async fn take(&mut self, run: &Run) -> Result<()> {
         let (started, mut rows) = (Instant::now(), 0);
+        // The run gives way to a round that was already waiting for this partition.
+        let mut awaited = self.pace.due();
         for (offset, bytes) in (run.offset..).zip(&run.records) {
             let record = match Record::decode(bytes, offset) {
                 Ok(record) => record,
@@ -157,12 +166,13 @@ impl Owner {
             }
             self.journal.note_record(bytes.len());
             rows += record.rows();
-            if self.books.desk.ledger.cells() >= LEDGER_CELLS {
+            self.take_turn();
+            if awaited.take_if(|due| *due <= Instant::now()).is_some() || self.is_ledger_full() {
                 self.commit().await?;
             }
         }
         self.analysis.stage.record(rows, rows, started.elapsed());
-        (self.pace.uncommitted, self.pace.last_record) = (true, Instant::now());
+        self.pace.last_record = Instant::now();
         Ok(())
     }
 
@@ -170,7 +180,7 @@ impl Owner {
         match returned {
             Ok((slice, rederived)) => {
                 self.pace.next_slice = Instant::now() + PAUSE_PER_ROW.mul_f64(slice.cost_in_rows() as f64);
-                self.pace.uncommitted = true;
+                self.take_turn();
                 block_in_place(|| self.books.finish_slice(slice, rederived))
             }
             Err(error) => {
@@ -182,17 +192,23 @@ impl Owner {
         }
     }
 
+    fn is_ledger_full(&self) -> bool {
+        self.books.desk.ledger.cells() >= LEDGER_CELLS
+    }
+
+    fn take_turn(&mut self) {
+        self.pace.turn.get_or_insert_with(|| self.analysis.clerk.next_turn());
+    }
+
     /// A timer is only as fine as a millisecond, which a commit that is already due need not wait for.
     async fn commit_if_due(&mut self) -> Result<()> {
-        let is_due = self.pace.next_commit <= Instant::now() || self.books.desk.ledger.cells() >= LEDGER_CELLS;
-        if self.pace.uncommitted && is_due { self.commit().await } else { Ok(()) }
+        let is_due = self.pace.due().is_some_and(|due| due <= Instant::now() || self.is_ledger_full());
+        if is_due { self.commit().await } else { Ok(()) }
     }
 
     async fn commit(&mut self) -> Result<()> {
-        let started = Instant::now();
-        let increments = self.journal.commit(&mut self.books).await?;
-        self.pace.next_commit = started + PAUSE_PER_INCREMENT.mul_f64(increments as f64).min(LONGEST_COMMIT_PAUSE);
-        self.pace.uncommitted = false;
+        self.journal.commit(&mut self.books, &self.analysis.clerk).await?;
+        self.pace.turn = None;
         Ok(())
     }
 }

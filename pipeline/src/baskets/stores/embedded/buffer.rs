@@ -5,7 +5,7 @@ use crate::baskets::rows::Rows;
 use crate::name_table::NameTable;
 
 /// A series starts with room for this many.
-const FIRST_ROWS: usize = 3;
+const FIRST_ROWS: usize = 9;
 
 #[derive(Default)]
 pub struct Buffer(NameTable<Encoder>);
@@ -13,6 +13,10 @@ pub struct Buffer(NameTable<Encoder>);
 impl Buffer {
     pub fn is_empty(&self) -> bool {
         self.0.places().is_empty()
+    }
+
+    pub fn series(&self) -> usize {
+        self.0.places().len()
     }
 
     pub fn add(&mut self, rows: &Rows) {
@@ -32,13 +36,14 @@ impl Buffer {
     pub fn sorted(&self, after: &str, limit: usize) -> Vec<(&str, &[u8])> {
         // Most comparisons end at this number, without a look at the name.
         let start = |name: &str| name.bytes().chain([0; 8]).take(8).fold(0, |start, byte| start << 8 | u64::from(byte));
-        let all = self.0.places().map(|place| (self.0.name(place), place)).filter(|(name, _)| *name > after);
-        let mut series: Vec<_> = all.map(|(name, place)| (start(name), name, place)).collect();
+        let all =
+            self.0.places().map(|place| (self.0.name(place), self.0[place].bytes())).filter(|(name, _)| *name > after);
+        let mut series: Vec<_> = all.map(|(name, rows)| (start(name), name, rows)).collect();
         if series.len() > limit {
             series.select_nth_unstable(limit);
             series.truncate(limit);
         }
         series.sort_unstable();
-        series.into_iter().map(|(_, name, place)| (name, self.0[place].bytes())).collect()
+        series.into_iter().map(|(_, name, rows)| (name, rows)).collect()
     }
 }

@@ -118,6 +118,10 @@ impl Store for Embedded {
         RUN_ROWS
     }
 
+    fn unsynced_series(&self) -> u64 {
+        self.0.baskets.read().values().map(|tree| tree.read().buffer.series() as u64).sum()
+    }
+
     fn free_bytes(&self) -> Option<u64> {
         self.0.files.free_bytes()
     }
