@@ -35,7 +35,7 @@ use tonic::Status;
 
 pub use batch::{Batch, Expiry};
 pub use error::Error;
-pub use read::{KeyRange, Scan, Snapshot};
+pub use read::{KeyRange, Scan, Snapshot, Stored};
 pub use stream::Partition;
 pub use tallygrid_proto::transport::{Channel, Connector};
 pub use watch::Watch;

@@ -35,6 +35,13 @@ impl KeyRange {
     }
 }
 
+/// What a key holds.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Stored {
+    Value(Bytes),
+    Counter(i128),
+}
+
 /// A scan under way. All of its pages are at one version.
 pub struct Scan<T> {
     pub version: u64,
@@ -120,6 +127,20 @@ impl Client {
         self.scan(Kind::Counter, range, rows).await
     }
 
+    /// Lists either kind, or with [`Kind::Both`] a range's values and then its counters.
+    pub async fn scan_kind(&self, kind: Kind, range: &KeyRange) -> Result<Scan<Stored>, Error> {
+        let rows = |ScanResponse { values, counters, .. }| {
+            let values = values
+                .into_iter()
+                .map(|row| Ok((row.key, Stored::Value(row.value.unwrap_or_default()), deadline(row.expires_unix_ms))));
+            let counters = counters
+                .into_iter()
+                .map(|row| Ok((row.key, Stored::Counter(total(&row.total)?), deadline(row.expires_unix_ms))));
+            values.chain(counters).collect()
+        };
+        self.scan(kind, range, rows).await
+    }
+
     /// All values in a range, and their version. Starts again if a node fails midway.
     pub async fn list_values(&self, range: &KeyRange) -> Result<(u64, Rows<Bytes>), Error> {
         self.list(|| self.scan_values(range)).await
@@ -139,7 +160,7 @@ impl Client {
             let scan = scan().await?;
             let (at, _) = self.nodes.current();
             match scan.collect().await {
-                Err(Error::Unavailable(cause) | Error::TooOld(cause)) => {
+                Err(Error::Unavailable(cause) | Error::Overloaded(cause) | Error::TooOld(cause)) => {
                     self.nodes.before_retry(&mut retry, at, Status::unavailable(cause)).await?;
                 }
                 result => return result,

@@ -50,6 +50,7 @@ struct Scan {
     point: Arc<ReadPoint>,
     cursors: Vec<Cursor>,
     rows_left: u64,
+    counters_follow: bool,
 }
 
 impl Grid {
@@ -58,16 +59,17 @@ impl Grid {
         range: ScanRequest,
     ) -> Result<impl Stream<Item = Result<ScanResponse, Status>>, Status> {
         if range.kind() == Kind::Unspecified {
-            return Err(Reason::Malformed.status("a scan needs a kind: KIND_VALUE or KIND_COUNTER"));
+            return Err(Reason::Malformed.status("a scan needs a kind: KIND_VALUE, KIND_COUNTER or KIND_BOTH"));
         }
         check_bounds(&[&range.prefix, &range.start, &range.end])?;
+        let counters_follow = range.kind() == Kind::Both;
         let slot = self.capacity.scans.take(1)?;
         let first_pages = |point: Arc<ReadPoint>| {
             try_join_all((0..self.shards.len()).map(|shard| self.page(shard, &point, range.clone())))
         };
         let (point, cursors) = self.at_a_read_point(u64::MAX >> (64 - self.shards.len()), first_pages).await?;
         let rows_left = if range.limit == 0 { u64::MAX } else { range.limit };
-        let mut scan = Scan { grid: self, range, point, cursors, rows_left };
+        let mut scan = Scan { grid: self, range, point, cursors, rows_left, counters_follow };
         let (sender, pages) = mpsc::channel(1);
         let paging = AbortOnDropHandle::new(tokio::spawn(async move {
             let _slot = slot;
@@ -111,7 +113,14 @@ impl Scan {
             let upcoming = self.cursors.iter().enumerate().filter_map(|(shard, cursor)| {
                 Some((cursor.rows.front().map(Row::key).or(cursor.next.as_deref())?, shard))
             });
-            let Some((_, shard)) = upcoming.min().filter(|_| self.rows_left > 0) else { return Ok((page, true)) };
+            let Some((_, shard)) = upcoming.min().filter(|_| self.rows_left > 0) else {
+                if !std::mem::take(&mut self.counters_follow) {
+                    return Ok((page, true));
+                }
+                self.range.set_kind(Kind::Counter);
+                self.cursors.iter_mut().for_each(|cursor| cursor.next = Some(self.range.start.clone()));
+                continue;
+            };
             match self.cursors[shard].rows.pop_front() {
                 Some(Row::Value(value)) => bytes += page.values.push_mut(value).encoded_len(),
                 Some(Row::Counter(counter)) => bytes += page.counters.push_mut(counter).encoded_len(),

@@ -5,6 +5,8 @@ use tallygrid_proto::v1::{CommittedBatch, DictionaryChange};
 
 use super::{catalog, loads, stored};
 
+/// Starts every key that metering writes.
+pub const KEY_PREFIX: &str = "metering/";
 /// Analysis writes under these as soon as it starts.
 const ANALYSIS_PREFIXES: [&str; 2] = ["metering/progress/", "metering/analysis/"];
 

@@ -54,7 +54,16 @@ async fn write_for_ever(grid: &Client, writer: u64) -> Result<String> {
 }
 
 #[tokio::test]
+async fn keys_that_change_during_a_scan_are_restored_at_one_version() -> Result<()> {
+    restores_at_one_version(false).await
+}
+
+#[tokio::test]
 async fn keys_that_change_during_a_scan_that_keeps_breaking_are_restored_at_one_version() -> Result<()> {
+    restores_at_one_version(true).await
+}
+
+async fn restores_at_one_version(breaking: bool) -> Result<()> {
     let source = system(1, "shards = 4").grid_only().start().await?;
     let grid = source.client();
     for number in 0..BALLAST_KEYS {
@@ -64,7 +73,8 @@ async fn keys_that_change_during_a_scan_that_keeps_breaking_are_restored_at_one_
         grid.commit(batch).await?;
     }
     let (backup, breaks) = (path(&source, "backup"), Arc::new(AtomicU32::new(0)));
-    let way = unreliable_way(source.address(1), breaks.clone()).await?;
+    let way =
+        if breaking { unreliable_way(source.address(1), breaks.clone()).await? } else { source.address(1).into() };
     let backing_up = async {
         let have_begun = async || {
             grid.streams().await.is_ok_and(|streams| {
@@ -76,7 +86,7 @@ async fn keys_that_change_during_a_scan_that_keeps_breaking_are_restored_at_one_
     };
     let writing = try_join_all((0..WRITERS).map(|writer| write_for_ever(&grid, writer)));
     tokio::select! { outcome = backing_up => outcome?, Err(error) = writing => return Err(error) };
-    assert!(breaks.load(Relaxed) >= 3);
+    assert_eq!(breaks.load(Relaxed) >= 3, breaking);
     assert!(grid.streams().await?.iter().all(|(.., extent)| extent.holds.len() == 1), "the backup has left a hold");
 
     let target = system(1, "shards = 1").grid_only().start().await?;
