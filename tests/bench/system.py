@@ -23,7 +23,14 @@ class System:
 
     def start(self) -> None:
         """Returns once it is ready."""
-        flags = ["--data", str(self.folder), "--listen", self.addresses[0]]
+        flags = [
+            "--data",
+            str(self.folder),
+            "--listen",
+            self.addresses[0],
+            "--config",
+            str(self.folder / "settings.toml"),
+        ]
         if self.nodes > 1:
             self.run("cluster", "up", "--nodes", str(self.nodes), *flags)
             return
@@ -70,9 +77,10 @@ class System:
 
 
 @contextlib.contextmanager
-def running(binary: Path, nodes: int, dictionary: Path | None = None) -> Iterator[System]:
+def running(binary: Path, nodes: int, dictionary: Path | None = None, settings: str = "") -> Iterator[System]:
     with tempfile.TemporaryDirectory() as folder:
         system = System(binary, Path(folder), nodes)
+        (system.folder / "settings.toml").write_text(settings)
         try:
             system.start()
             if dictionary:
