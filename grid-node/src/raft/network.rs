@@ -15,7 +15,7 @@ use openraft::raft::{
 use openraft::type_config::alias::SnapshotOf;
 use openraft::{EmptyNode, LogIdOptionExt, RaftNetworkFactory, RaftNetworkV2};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tonic::Status;
 
 use super::pace::Pace;
@@ -147,8 +147,8 @@ fn thinned(
     target: u64,
 ) -> BoxStream<'static, AppendEntriesRequest<Types>> {
     let next = |(mut requests, pace, may_rest): (stream::Fuse<_>, Arc<Pace>, bool), target| async move {
-        if may_rest && !pace.is_needed(target) {
-            sleep(SPARE_FOLLOWER_DELAY).await;
+        if may_rest {
+            let _ = timeout(SPARE_FOLLOWER_DELAY, pace.until_needed(target)).await;
         }
         let mut request: AppendEntriesRequest<Types> = requests.next().await?;
         if may_rest && request.entries.is_empty() {

@@ -2,6 +2,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 /// Tells which followers a commit is waiting for.
 ///
@@ -11,6 +12,7 @@ use parking_lot::Mutex;
 pub struct Pace {
     /// Each follower's id and the entries that it has acknowledged: furthest first, and among equals, earliest first.
     ranking: Mutex<Vec<(u64, u64)>>,
+    overtaken: Notify,
     /// Followers whose appends must break off, since openraft purges nothing that it is still sending.
     abandoned: Mutex<BTreeSet<u64>>,
 }
@@ -27,9 +29,12 @@ impl Pace {
 
     pub fn acknowledged(&self, follower: u64, entries: u64) {
         let followers = &mut *self.ranking.lock();
-        if let Some((_, acknowledged)) = followers.iter_mut().find(|(id, _)| *id == follower) {
-            *acknowledged = entries;
+        if let Some(place) = followers.iter().position(|(id, _)| *id == follower) {
+            followers[place].1 = entries;
             followers.sort_by_key(|(_, acknowledged)| Reverse(*acknowledged));
+            if followers[place].0 != follower {
+                self.overtaken.notify_waiters();
+            }
         }
     }
 
@@ -42,7 +47,19 @@ impl Pace {
         self.abandoned.lock().remove(&follower)
     }
 
-    pub fn is_needed(&self, follower: u64) -> bool {
+    /// A follower that rests must wake for this. It begins its rest before its last message is answered, so that answer
+    /// may put it ahead, and then no follower would be fed.
+    pub async fn until_needed(&self, follower: u64) {
+        loop {
+            let overtaken = self.overtaken.notified();
+            if self.is_needed(follower) {
+                return;
+            }
+            overtaken.await;
+        }
+    }
+
+    fn is_needed(&self, follower: u64) -> bool {
         let followers = self.ranking.lock();
         followers.iter().take(followers.len().div_ceil(2)).any(|(id, _)| *id == follower)
     }
@@ -50,6 +67,8 @@ impl Pace {
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
 
     #[test]
@@ -59,7 +78,10 @@ mod tests {
         pace.acknowledged(2, 5);
         pace.acknowledged(3, 5);
         assert_eq!([2, 3].map(|id| pace.is_needed(id)), [true, false]);
+        let mut resting = Box::pin(pace.until_needed(3));
+        assert!((&mut resting).now_or_never().is_none());
         pace.acknowledged(3, 6);
+        assert!(resting.now_or_never().is_some());
         assert_eq!([2, 3].map(|id| pace.is_needed(id)), [false, true]);
     }
 }
