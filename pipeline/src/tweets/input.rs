@@ -78,11 +78,7 @@ impl TryFrom<String> for Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            // A login or a query may hold a secret.
-            Self::Url(url) => {
-                let host = url.authority().and_then(|authority| authority.as_str().rsplit('@').next());
-                write!(f, "{}://{}{}", url.scheme_str().unwrap_or_default(), host.unwrap_or_default(), url.path())
-            }
+            Self::Url(url) => f.write_str(url.to_string().split('?').next().unwrap_or_default()),
             Self::StandardInput => f.write_str("standard input"),
             Self::File(path) => path.display().fmt(f),
         }

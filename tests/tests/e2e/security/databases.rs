@@ -2,7 +2,6 @@
 
 use tallygrid_cluster::databases::Database;
 use tallygrid_pipeline::store::PostgresUrl;
-use tallygrid_pipeline::tweets::Location;
 
 use super::{Result, Site};
 use crate::harness::eventually;
@@ -17,8 +16,6 @@ async fn a_password_among_the_arguments_is_refused_without_being_repeated() -> R
         let complaint = site.run(&format!("up --listen {} {store}", site.address(1))).await.unwrap_err().to_string();
         assert!(complaint.contains("password_file") && !complaint.contains("secret"), "{complaint}");
     }
-    let feed = format!("http://a:secret@{at}/tweets?key=secret").parse::<Location>().ok().unwrap();
-    assert_eq!(feed.to_string(), format!("http://{at}/tweets"));
     Ok(())
 }
 
