@@ -75,11 +75,10 @@ fn listed(path: &str) -> Option<Need> {
 
 /// Whether a call is answered by a process's pipeline, which knows only the keyspace that it runs in.
 pub fn is_for_pipeline(path: &str) -> bool {
-    match path.strip_prefix("/tallygrid.v1.").and_then(|call| call.split_once('/')) {
-        None | Some(("GridService" | "StreamService" | "ClusterService" | "FaultService", _)) => false,
-        // This one is about the process.
-        Some(call) => call != ("StageService", "GetReadiness"),
-    }
+    // The last is about the process.
+    const OTHERS: [&str; 5] =
+        ["GridService/", "StreamService/", "ClusterService/", "FaultService/", "StageService/GetReadiness"];
+    path.strip_prefix("/tallygrid.v1.").is_some_and(|call| !OTHERS.iter().any(|other| call.starts_with(other)))
 }
 
 #[cfg(test)]
