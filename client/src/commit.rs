@@ -10,7 +10,7 @@ use tallygrid_proto::limits::BATCH_BYTES;
 use tallygrid_proto::transport::{is_transient, transfer_time};
 use tallygrid_proto::v1::{CommitStreamResponse, OpenSessionRequest, Reason};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
@@ -139,10 +139,7 @@ impl Pipeline {
                     self.call = None;
                 }
                 if !self.unsent.is_empty() {
-                    match self.advised_pause.take() {
-                        Some(pause) => sleep(pause.mul_f32(1.0 + fastrand::f32() / 2.0)).await,
-                        None => self.retry.pause().await,
-                    }
+                    self.retry.pause(self.advised_pause.take()).await;
                     self.send_unsent().await;
                     continue;
                 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::{Channel, Connector, is_denial, is_transient, tls_failure, was_never_sent};
+use tallygrid_proto::v1::Reason;
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
@@ -139,11 +140,12 @@ impl Nodes {
             }
         }
         tracing::debug!(address = self.addresses[at], %status, "trying again");
-        // A full grid is as full on any other node.
-        if status.code() != Code::ResourceExhausted {
+        // A backlog is the same from any other node, while reads and watches are counted by each.
+        let is_local = matches!(Reason::of(&status), Reason::TooManyReads | Reason::TooManyWatches);
+        if status.code() != Code::ResourceExhausted || is_local {
             self.failed(at);
         }
-        retry.pause().await;
+        retry.pause(Reason::of(&status).retry_after()).await;
         Ok(())
     }
 }
@@ -162,8 +164,9 @@ impl Retry {
         Self { started: Instant::now(), attempts: 0, may_have_acted: false, tls_failure: None }
     }
 
-    pub async fn pause(&mut self) {
-        let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.attempts.min(8)));
+    /// For no less than a node has advised, if it has.
+    pub async fn pause(&mut self, advised: Option<Duration>) {
+        let pause = advised.map_or(LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.attempts.min(8))), |advised| advised * 2);
         self.attempts += 1;
         sleep(pause.mul_f32(0.5 + fastrand::f32() / 2.0)).await;
     }

@@ -37,7 +37,9 @@ def main() -> None:
     peak = float(closed["per_second"])
     print("| Offered | Streams | Seconds | Useful a second | Of peak | Refused | Unsent | p99 | Peak memory |")
     print("|---|---|---|---|---|---|---|---|---|")
-    print(f"| Closed loop | 1 | {seconds} | {peak:,.0f} | 100% | | | {float(closed['p99_ms']):,.0f} ms | {used >> 20} MiB |")
+    print(
+        f"| Closed loop | 1 | {seconds} | {peak:,.0f} | 100% | | | {float(closed['p99_ms']):,.0f} ms | {used >> 20} MiB |"
+    )
     worst = 1.0
     # The last run is longer, to show that memory does not grow with time.
     runs = [(times, streams, seconds) for streams in STREAMS for times in (1, 10)] + [(10, STREAMS[-1], 3 * seconds)]

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use clap::{Args, Subcommand, value_parser};
+use futures::{StreamExt, TryStreamExt, stream};
 use hdrhistogram::Histogram;
 use tallygrid_client::{Client, KeyRange};
 use tokio::task::{JoinSet, LocalSet};
@@ -21,6 +22,8 @@ use unary::Stub;
 use workload::{ADDED_PER_BATCH, TOTALS_PER_BATCH, Workload};
 
 const MAX_IN_FLIGHT: u32 = 65_536;
+/// Well within a listener's backlog.
+const CONNECTING_AT_ONCE: usize = 32;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -172,7 +175,8 @@ async fn offer(load: &Load, per_second: u32, global: &Global) -> anyhow::Result<
 
 async fn stubs(client: &Client, load: &Load, global: &Global) -> anyhow::Result<Vec<Stub>> {
     let address = unary::best_address(client, &global.addr).await?;
-    futures::future::try_join_all((0..load.clients).map(|_| Stub::connect(client.connector(), address))).await
+    let stubs = stream::iter(0..load.clients).map(|_| Stub::connect(client.connector(), address));
+    stubs.buffer_unordered(CONNECTING_AT_ONCE).try_collect().await
 }
 
 /// The clock runs until this has read the work back from every shard.

@@ -35,8 +35,8 @@ const PREFIX_BYTES: usize = 5;
 const SERVICES: &str = "/tallygrid.v1.";
 /// Decoding can multiply a message's size, so theirs have a limit that is checked before it.
 const GRID_SERVICES: [&str; 2] = ["GridService/", "StreamService/"];
-/// Other large answers come in streams that have limits of their own.
-const LARGE_ANSWERS: [&str; 2] = ["GridService/Read", "StreamService/Fetch"];
+/// Not watches, which are bounded by their number, so that stalled ones take nothing from readers.
+const LARGE_ANSWERS: [&str; 3] = ["GridService/Read", "GridService/Scan", "StreamService/Fetch"];
 
 #[derive(Clone)]
 pub struct Throttle {

@@ -63,7 +63,8 @@ impl Grid {
 
     async fn report_memory(&self) {
         let mut usage = self.capacity.usage();
-        let (mut reported, mut reported_at) = (None, Instant::now());
+        // Nothing is said at the start, when the replicas are still empty. What was said before a restart ages out.
+        let (mut reported, mut reported_at) = (Some(0), Instant::now());
         loop {
             let (mut bytes, mut held) = (0, 0);
             for (index, shard) in (0..).zip(&self.shards) {

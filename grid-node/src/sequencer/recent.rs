@@ -56,18 +56,27 @@ impl RecentWrites {
 
     pub fn record(&mut self, batch: &Batch, version: u64) {
         for step in &batch.steps {
-            let slot = step.slot();
             match step.action {
-                Action::Add(_) if planted("increments-pass-guards") => {}
-                Action::Add(_) | Action::Put(_) | Action::Delete => _ = self.versions.insert(slot, version),
-                Action::Guard { .. } => {}
-                Action::DeleteCounter => self.versions.extend([(slot, version), (deadline_slot(slot), version)]),
+                Action::Guard { .. } => continue,
+                Action::Add(_) if planted("increments-pass-guards") => continue,
+                Action::Add(_) | Action::Put(_) | Action::Delete => {}
+                Action::DeleteCounter => self.mark(deadline_slot(step.slot()), version),
                 Action::Expire(expiry) => {
-                    self.versions.insert(expiry_slot(slot), version);
-                    self.versions.extend((!expiry.keep_existing).then(|| (deadline_slot(slot), version)));
+                    self.mark(expiry_slot(step.slot()), version);
+                    if !expiry.keep_existing {
+                        self.mark(deadline_slot(step.slot()), version);
+                    }
+                    continue;
                 }
             }
+            self.versions.insert(step.slot(), version);
         }
+    }
+
+    /// Apart from `record`, so that the insert which every write takes is inlined there.
+    #[cold]
+    fn mark(&mut self, slot: u64, version: u64) {
+        *self.versions.entry(slot).or_default() = version;
     }
 
     /// Only when the table has doubled, so that the cost per write is constant.

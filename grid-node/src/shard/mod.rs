@@ -162,7 +162,8 @@ impl Shard {
             rows.values = page.rows.into_iter().map(row).collect();
             page.next.map(text)
         };
-        if next.is_some() {
+        // A scan of both kinds comes back for the counters after its last page of values.
+        if next.is_some() || range.kind() == Kind::Both {
             self.pins[0] = Some(self.pins[0].map_or(version, |pin| pin.min(version)));
         }
         Ok(ShardPage { rows: Some(rows), next })

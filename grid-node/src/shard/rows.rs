@@ -50,6 +50,14 @@ impl<C> Rows<C> {
         first[at..].iter().chain(self.leaves.range::<SmallBytes, _>(lowest..).skip(1).flat_map(|(_, leaf)| leaf))
     }
 
+    /// Adds a row whose key is above all others.
+    pub fn push(&mut self, key: SmallBytes, content: C) {
+        match self.leaves.values_mut().next_back().filter(|leaf| leaf.len() < LEAF_ROWS) {
+            Some(leaf) => leaf.push((key, content)),
+            None => self.leaves.entry(key.clone()).or_insert(Vec::with_capacity(LEAF_ROWS)).push((key, content)),
+        }
+    }
+
     /// Gives a key what `change` makes of its content, and returns the content that it had.
     pub fn update(&mut self, key: &SmallBytes, change: impl FnOnce(Option<&C>) -> Option<C>) -> Option<C> {
         let (lowest, leaf) = self.leaves.range_mut::<SmallBytes, _>(..=key).next_back().expect("the first leaf stays");
@@ -106,6 +114,9 @@ mod tests {
                     assert!(rows.from(&key).map(|(key, content)| (key, content)).eq(expected));
                 }
             }
+            let mut restored = Rows::default();
+            plain.iter().for_each(|(key, content)| restored.push(key.clone(), *content));
+            assert!(restored.from(&[]).eq(rows.from(&[])) && plain.keys().all(|key| restored.get(key).is_some()));
             let room: usize = rows.leaves.values().map(Vec::capacity).sum();
             assert!(plain.len() as f64 >= room as f64 * least_fill, "{} rows in room for {room}", plain.len());
         }

@@ -132,10 +132,11 @@ impl<C: Content> Table<C> {
         });
     }
 
+    /// Rows come in the order of their keys.
     pub fn restore(&mut self, key: &[u8], stored: &[u8]) -> io::Result<()> {
         let content = C::try_from(stored).map_err(|_| damaged("a number has the wrong length"))?;
         self.bytes += row_bytes(key, Some(&content));
-        self.rows.update(&key.into(), |_| Some(content));
+        self.rows.push(key.into(), content);
         Ok(())
     }
 

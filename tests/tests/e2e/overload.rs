@@ -2,14 +2,17 @@
 
 use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, stream};
+use prost::Message;
 use tallygrid_client::{Batch, Client, Error, KeyRange};
 use tallygrid_proto::EncodedBatches;
 use tallygrid_proto::limits::{MESSAGE_BATCHES, REQUEST_BYTES, VALUE_BYTES};
-use tallygrid_proto::transport::is_transient;
+use tallygrid_proto::transport::{self, is_transient};
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tallygrid_proto::v1::{CommitRequest, Kind, Put, ReadRequest, Reason, ScanRequest, WatchRequest};
 use tallygrid_tests::replicas;
 use tonic::Status;
+use tonic::body::Body;
+use tonic::codegen::{Service, http};
 
 use crate::grid::{count, increment, stub};
 use crate::harness::*;
@@ -42,7 +45,8 @@ async fn one_full_node_stops_growth_but_not_reads_or_deletes() -> Result<()> {
         let key = format!("key/{:05}", stored.len());
         match put(&client, &key, 50_000).await {
             Ok(_) => stored.push(key),
-            Err(error) => return matches!(error, Error::Full(_)) || panic!("{error}"),
+            Err(Error::Full(_)) => return true,
+            Err(error) => panic!("{error}"),
         }
         false
     })
@@ -123,6 +127,30 @@ async fn stalled_watchers_and_scans_harm_no_one_and_are_counted() -> Result<()> 
     assert_eq!(put(&client, "key/0", 1).await?, keen.next().await?.version);
     watches.pop();
     eventually("a watch's slot is free again", async || open("none").await.is_ok()).await;
+    Ok(())
+}
+
+#[tokio::test]
+async fn answers_that_nobody_takes_are_bounded_and_keep_no_small_read_out() -> Result<()> {
+    let cluster = cluster(1).grid_only().start().await?;
+    let (client, mut channel) = (cluster.client(), transport::channel(cluster.address(1))?);
+    put(&client, "k", VALUE_BYTES).await?;
+    let large = ReadRequest { values: vec!["k".into(); 40], counters: Vec::new() };
+    // A stub would read the answer, so these calls are framed by hand.
+    let framed = String::from_utf8([vec![0; 4], large.encode_length_delimited_to_vec()].concat())?;
+    let mut unread = Vec::new();
+    while unread.len() < 6 {
+        let request = http::Request::post("/tallygrid.v1.GridService/Read").header("content-type", "application/grpc");
+        std::future::poll_fn(|context| channel.poll_ready(context)).await.unwrap();
+        let response = channel.call(request.body(Body::new(framed.clone()))?).await.unwrap();
+        unread.extend((!response.headers().contains_key("grpc-status")).then_some(response));
+    }
+    let grid = stub(&cluster, 1).max_decoding_message_size(usize::MAX);
+    let read = async || settled(async || grid.clone().read(large.clone()).await).await.map(drop);
+    eventually("there is no room for a seventh", async || read().await == Err(Reason::TooManyReads)).await;
+    assert_eq!(count(&client, "n").await?, 0);
+    unread.pop();
+    eventually("there is room again", async || read().await.is_ok()).await;
     Ok(())
 }
 
