@@ -31,7 +31,7 @@ mod wire;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
 use prometheus_client::registry::Registry;
 use tallygrid_proto::limits::MESSAGE_BYTES;
 use tallygrid_proto::transport::Connector;
@@ -46,7 +46,7 @@ pub use peer::{LinkFault, LinkFaults};
 
 use api::Api;
 use catalog::MAX_NODES;
-use disk::Disk;
+use disk::{Bulk, Disk};
 use host::{Host, HostHandle};
 use identity::StoredIdentity;
 use metrics::Metrics;
@@ -134,8 +134,9 @@ impl Node {
     pub async fn open(config: NodeConfig) -> anyhow::Result<Self> {
         config.check()?;
         let metrics = Metrics::default();
-        let disk = Disk::open(&config.data, &metrics)?;
+        let disk = Disk::open(&config.data, Bulk::new(config.checkpoint_bytes), &metrics)?;
         let identity = Arc::new(StoredIdentity::open(&config, disk.log.clone())?);
+        disk.check_parcels().with_context(|| format!("cannot open the data in {}", config.data.display()))?;
         if identity.number() == 0 && !config.seeds.is_empty() {
             identity.learn(founding::join(&config, &identity, &config.seeds).await?).await?;
         }

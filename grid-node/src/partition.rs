@@ -22,10 +22,6 @@ use crate::verdict::{Verdict, mix, reply};
 use crate::wire::partition_command::Command;
 use crate::wire::{PartitionCommand, StreamHead};
 
-/// A stream's part of a checkpoint is bulky from this size on. Less could keep the space of other streams from returning.
-const BULKY_STREAM_BYTES: usize = 4 << 20;
-/// Its records must also be this large on average, since each takes some memory for as long as it is held.
-const BULKY_RECORD_BYTES: usize = 16 << 10;
 const STREAMS: usize = 1024;
 const CONSUMERS_PER_STREAM: usize = 1024;
 /// A full stream holds somewhat more than its capacity, and must fit again when it is restored.
@@ -226,7 +222,7 @@ fn record_key(stream: &str, offset: u64) -> Vec<u8> {
 
 fn write_records(stream: &str, first_offset: u64, records: VecDeque<Bytes>, changes: &mut Changes) {
     let bytes: usize = records.iter().map(Bytes::len).sum();
-    let is_bulky = bytes >= BULKY_STREAM_BYTES.max(records.len() * BULKY_RECORD_BYTES);
+    let is_bulky = changes.bulk.includes_rows(records.len(), bytes);
     for (offset, record) in (first_offset..).zip(records) {
         let key = record_key(stream, offset);
         if is_bulky { changes.put_bulky(&[&key], record) } else { changes.put(&[&key], &record) }

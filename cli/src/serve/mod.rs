@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand, ValueEnum};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use prometheus_client::registry::Registry;
 use tallygrid_client::Client;
 use tallygrid_node::{LinkFaults, Node, NodeConfig};
@@ -95,6 +96,7 @@ pub struct Server {
 }
 
 pub async fn run(command: Command, global: &Global) -> Result<()> {
+    allow_more_open_files();
     match command {
         Command::Up { server, member, pipeline } => {
             let mut process = Process::bind(server, member.address()?, global).await?;
@@ -113,6 +115,15 @@ pub async fn run(command: Command, global: &Global) -> Result<()> {
             process.add_pipeline(&roles, &pipeline, grid.clone()).await?;
             process.run(grid).await
         }
+    }
+}
+
+/// The usual soft limit is below the connections that a server admits, and a node that cannot open a file must stop.
+fn allow_more_open_files() {
+    let raised =
+        getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!("cannot raise the limit on open files: {error}");
     }
 }
 

@@ -1,6 +1,7 @@
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -52,7 +53,7 @@ pub enum Role {
 pub struct Edits {
     batch: WriteBatch,
     bulky: Draft,
-    deletes_ranges: bool,
+    deleted: Vec<Range<Vec<u8>>>,
 }
 
 impl Edits {
@@ -75,7 +76,7 @@ impl Edits {
     }
 
     pub fn delete_range<K: AsRef<[u8]>>(&mut self, from: K, to: K) {
-        self.deletes_ranges = true;
+        self.deleted.push(from.as_ref().into()..to.as_ref().into());
         self.batch.delete_range(from, to);
     }
 }
@@ -132,17 +133,21 @@ impl Database {
         let listed = rows.take_while(|row| row.as_ref().map_or(true, |(key, _)| key.starts_with(PARCEL_PREFIX)));
         let listed = listed.map(|row| super::decode(&*row?.1)).collect::<io::Result<_>>()?;
         let parcels = Parcels::open(folder.join("parcels"), listed, has_ticket(&db))?;
-        File::open(folder)?.sync_all()?;
         let (shelf, parcel_bytes) = (parcels.shelf.clone().into(), parcels.stored_bytes().into());
         let writing = Writing { writes, parcels }.into();
         Ok(Self { db, role, mark, writing, shelf, written_bytes: 0.into(), parcel_bytes })
+    }
+
+    /// Comes before the first bulky write, and after the folder's format is known to be this one.
+    pub fn check_parcels(&self) -> io::Result<()> {
+        self.writing.lock().parcels.check()
     }
 
     pub fn is_unused(&self) -> bool {
         self.writing.lock().writes == 0
     }
 
-    pub fn write(&self, Edits { mut batch, bulky, deletes_ranges }: Edits) -> io::Result<()> {
+    pub fn write(&self, Edits { mut batch, bulky, deleted }: Edits) -> io::Result<()> {
         let Writing { writes, parcels } = &mut *self.writing.lock();
         self.written_bytes.fetch_add(batch.size_in_bytes() as u64 + bulky.bytes(), Relaxed);
         if !bulky.is_empty() {
@@ -159,8 +164,9 @@ impl Database {
         if self.role == Role::State {
             self.db.flush().map_err(failure)?;
         }
-        if deletes_ranges {
-            parcels.retire(has_ticket(&self.db))?;
+        if !deleted.is_empty() {
+            let is_deleted = |key: &[u8]| deleted.iter().any(|range| *range.start <= *key && *key < *range.end);
+            parcels.retire(is_deleted, has_ticket(&self.db))?;
             self.publish(parcels);
             self.delete_spare_parcels(parcels, SPARE_PARCEL_BYTES)?;
         }
@@ -211,8 +217,12 @@ impl Database {
     }
 
     /// Returns the space of deleted rows. Further writes would do so too, but an idle database makes none.
-    pub fn compact(&self) -> io::Result<()> {
+    pub fn compact(&self) {
         self.db.compact_range(None::<&[u8]>, None::<&[u8]>);
+    }
+
+    /// Returns the space that waits for further bulky writes.
+    pub fn release_spare(&self) -> io::Result<()> {
         self.delete_spare_parcels(&mut self.writing.lock().parcels, 0)
     }
 
@@ -304,9 +314,13 @@ mod tests {
 
     use super::*;
 
+    fn open(folder: &Path, role: Role) -> io::Result<Database> {
+        Database::open(folder, role).and_then(|database| database.check_parcels().map(|()| database))
+    }
+
     fn written(role: Role) -> tempfile::TempDir {
         let folder = tempfile::tempdir().unwrap();
-        let database = Database::open(folder.path(), role).unwrap();
+        let database = open(folder.path(), role).unwrap();
         for key in 0..3u8 {
             let mut edits = Edits::new();
             edits.put([key], [key; 100]);
@@ -330,7 +344,7 @@ mod tests {
                     let file = File::options().write(true).open(path).unwrap();
                     file.set_len(file.metadata().unwrap().len() * kept_percent / 100).unwrap();
 
-                    let read = || Database::open(folder.path(), role).and_then(|database| database.get(&[2]));
+                    let read = || open(folder.path(), role).and_then(|database| database.get(&[2]));
                     match (read(), read()) {
                         (Ok(first), Ok(second)) => {
                             assert_eq!([first, second], [Some(vec![2; 100]), Some(vec![2; 100])])
@@ -345,17 +359,28 @@ mod tests {
     }
 
     #[test]
+    fn a_file_that_no_row_lists_stays_until_the_parcels_are_checked() {
+        let folder = written(Role::Log);
+        let stray = folder.path().join("parcels/9.parcel");
+        fs::write(&stray, "of a later format, or left by a crash").unwrap();
+        let database = Database::open(folder.path(), Role::Log).unwrap();
+        assert!(stray.exists());
+        database.check_parcels().unwrap();
+        assert!(!stray.exists());
+    }
+
+    #[test]
     fn a_flipped_bit_in_a_parcel_is_found_at_the_start() {
         let folder = written(Role::Log);
         let parcel = File::options().write(true).open(folder.path().join("parcels/1.parcel")).unwrap();
         parcel.write_all_at(&[0], 50).unwrap();
-        assert!(Database::open(folder.path(), Role::Log).is_err_and(|error| error.to_string().contains("checksum")));
+        assert!(open(folder.path(), Role::Log).is_err_and(|error| error.to_string().contains("checksum")));
     }
 
     #[test]
     fn bulky_values_read_as_any_others_and_their_files_are_used_again() {
         let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
-        let (mut database, mut model) = (Database::open(folder.path(), Role::Log).unwrap(), BTreeMap::new());
+        let (mut database, mut model) = (open(folder.path(), Role::Log).unwrap(), BTreeMap::new());
         let files = || fs::read_dir(folder.path().join("parcels")).unwrap().count();
         for turn in 0..200 {
             let (before, mut seen) = (model.clone(), BTreeMap::new());
@@ -389,13 +414,13 @@ mod tests {
             assert!(files() <= 24, "{} files", files());
             if turn % 50 == 0 {
                 drop(database);
-                database = Database::open(folder.path(), Role::Log).unwrap();
+                database = open(folder.path(), Role::Log).unwrap();
             }
             (0..8).for_each(|key| assert_eq!(database.get(&[key]).unwrap().as_ref(), model.get(&key)));
         }
         let mut edits = Edits::new();
         edits.delete_range([0], [8]);
-        database.write(edits).and_then(|()| database.compact()).unwrap();
+        database.write(edits).and_then(|()| database.release_spare()).unwrap();
         assert_eq!(files(), 0);
     }
 }

@@ -23,10 +23,34 @@ pub struct Disk {
     pub log: Arc<Database>,
     pub log_writer: LogWriter,
     pub state: Arc<Database>,
+    pub bulk: Bulk,
+}
+
+/// What counts as bulky. It goes by the size of checkpoints, so that tests with small ones meet parcels too.
+#[derive(Clone, Copy)]
+pub struct Bulk {
+    checkpoint_bytes: usize,
+}
+
+impl Bulk {
+    pub fn new(checkpoint_bytes: u64) -> Self {
+        Self { checkpoint_bytes: checkpoint_bytes.min(16 << 20) as usize }
+    }
+
+    /// Whether a log entry costs the database more than a further fsync does.
+    pub fn includes_entry(self, bytes: usize) -> bool {
+        bytes >= (self.checkpoint_bytes / 64).max(16 << 10)
+    }
+
+    /// Whether some rows of a checkpoint are so large a part of it that they cannot keep much other space from returning,
+    /// and each worth the memory that lists it.
+    pub fn includes_rows(self, count: usize, bytes: usize) -> bool {
+        bytes >= (self.checkpoint_bytes / 4).max(count * (self.checkpoint_bytes / 1024))
+    }
 }
 
 impl Disk {
-    pub fn open(folder: &Path, metrics: &Metrics) -> anyhow::Result<Self> {
+    pub fn open(folder: &Path, bulk: Bulk, metrics: &Metrics) -> anyhow::Result<Self> {
         let (log_folder, state_folder) = (folder.join("log"), folder.join("state"));
         let cannot_open = || format!("cannot open the data in {}", folder.display());
         let log = Database::open(&log_folder, Role::Log).with_context(cannot_open)?;
@@ -42,7 +66,13 @@ impl Disk {
             log_writer: LogWriter::spawn(log.clone(), metrics.fsync_seconds.clone())?,
             log,
             state: Arc::new(state),
+            bulk,
         })
+    }
+
+    /// As [`Database::check_parcels`].
+    pub fn check_parcels(&self) -> io::Result<()> {
+        self.log.check_parcels().and_then(|()| self.state.check_parcels())
     }
 }
 

@@ -17,10 +17,13 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::damaged;
 
+/// A parcel goes to the disk about this much at a time, so that the log's writes never queue behind a whole checkpoint.
+const SYNCED_BYTES: usize = 4 << 20;
+
 /// A parcel's id, and the place of a value in it.
 pub type Ticket = [u8; 16];
 
-/// What a parcel holds. The database stores this with the tickets.
+/// What a parcel holds. The database stores this with the tickets, so its numbers never change.
 #[derive(prost::Message)]
 pub struct Parcel {
     /// Random, so that no ticket fits the next parcel in the same file.
@@ -121,22 +124,27 @@ pub struct Parcels {
 }
 
 impl Parcels {
-    /// Checks every value of the listed parcels that count, and deletes all other files.
+    /// Takes those of the listed parcels that count. Reads and changes no file.
     pub fn open(folder: PathBuf, listed: Vec<Parcel>, has: impl Has) -> io::Result<Self> {
-        fs::create_dir_all(&folder)?;
         let parcels = listed.into_iter().map(|parcel| (parcel.id, parcel.into())).collect();
         let mut this = Self { shelf: Shelf { folder: folder.into(), parcels: Arc::new(parcels) }, spare: Vec::new() };
-        this.retire(has)?;
+        this.retire(|_| true, has)?;
         this.spare.clear();
-        let mut kept = BTreeSet::new();
-        for parcel in this.shelf.parcels.values() {
-            parcel.items.iter().try_for_each(|item| this.shelf.read(parcel.file, item).map(drop))?;
-            kept.insert(this.shelf.path(parcel.file));
+        Ok(this)
+    }
+
+    /// Checks every value, and deletes the files that do not count.
+    pub fn check(&self) -> io::Result<()> {
+        for parcel in self.shelf.parcels.values() {
+            parcel.items.iter().try_for_each(|item| self.shelf.read(parcel.file, item).map(drop))?;
         }
-        for entry in fs::read_dir(&*this.shelf.folder)? {
+        fs::create_dir_all(&*self.shelf.folder)?;
+        self.shelf.folder.parent().map(|parent| File::open(parent)?.sync_all()).transpose()?;
+        let kept: BTreeSet<PathBuf> = self.all().map(|parcel| self.shelf.path(parcel.file)).collect();
+        for entry in fs::read_dir(&*self.shelf.folder)? {
             Some(entry?.path()).filter(|path| !kept.contains(path)).map(fs::remove_file).transpose()?;
         }
-        Ok(this)
+        Ok(())
     }
 
     /// Makes a parcel durable, and puts it on the shelf.
@@ -149,10 +157,19 @@ impl Parcels {
         let reused = reused.map(|at| self.spare.remove(at));
         let number = reused.as_ref().map_or_else(|| self.unused_number(), |old| old.file);
 
+        let is_new = !self.shelf.path(number).try_exists()?;
         let mut file = File::options().write(true).create(true).truncate(false).open(self.shelf.path(number))?;
-        draft.values.iter().try_for_each(|value| file.write_all(value))?;
+        let mut unsynced = 0;
+        for value in &draft.values {
+            if unsynced >= SYNCED_BYTES {
+                file.sync_data()?;
+                unsynced = 0;
+            }
+            file.write_all(value)?;
+            unsynced += value.len();
+        }
         file.sync_data()?;
-        if reused.is_none() {
+        if is_new {
             File::open(&*self.shelf.folder)?.sync_all()?;
         }
         let file_bytes = reused.map_or(bytes, |old| old.file_bytes.max(bytes));
@@ -169,17 +186,20 @@ impl Parcels {
             bytes -= if goes { parcel.file_bytes } else { 0 };
             goes
         };
-        self.spare.extract_if(.., goes).try_for_each(|parcel| fs::remove_file(self.shelf.path(parcel.file)))
+        self.spare.extract_if(.., goes).try_for_each(|parcel| match fs::remove_file(self.shelf.path(parcel.file)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        })
     }
 
     pub fn stored_bytes(&self) -> u64 {
         self.all().map(|parcel| parcel.file_bytes).sum()
     }
 
-    /// Takes the parcels whose tickets are all gone off the shelf.
-    pub fn retire(&mut self, has: impl Has) -> io::Result<()> {
+    /// Takes the parcels whose tickets are all gone off the shelf, from among those that have a `suspect` key.
+    pub fn retire(&mut self, suspect: impl Fn(&[u8]) -> bool, has: impl Has) -> io::Result<()> {
         let mut gone = Vec::new();
-        for parcel in self.shelf.parcels.values() {
+        for parcel in self.shelf.parcels.values().filter(|parcel| parcel.items.iter().any(|item| suspect(&item.key))) {
             // Rows are mostly deleted oldest first, so the first look tends to settle it.
             let mut looks =
                 parcel.items.iter().enumerate().rev().map(|(at, item)| has(&item.key, &ticket(parcel.id, at)));

@@ -39,9 +39,13 @@ async fn look_after(database: &Arc<Database>) -> anyhow::Result<()> {
         if written - written_when_busy > QUIET_BYTES {
             (last_busy, written_when_busy) = (Instant::now(), written);
         }
+        if last_busy.elapsed() > QUIET_TIME {
+            let database = database.clone();
+            blocking(move || database.release_spare()).await?;
+        }
         if written - compacted > COMPACT_AFTER_BYTES && last_busy.elapsed() > QUIET_TIME {
             compacted = written;
-            blocking(move || database.compact()).await?;
+            tokio::task::spawn_blocking(move || database.compact()).await?;
         } else if written > std::mem::replace(&mut marked, written) {
             blocking(move || database.sync_mark()).await?;
         }

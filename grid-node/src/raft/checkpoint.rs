@@ -8,7 +8,7 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::{Machine, Meta};
-use crate::disk::{Database, Edits, damaged, decode};
+use crate::disk::{Bulk, Database, Edits, damaged, decode};
 use crate::layout::GroupPath;
 use crate::wire::{CheckpointMeta, Row};
 
@@ -16,10 +16,12 @@ use crate::wire::{CheckpointMeta, Row};
 pub struct Checkpoint {
     prefix: [u8; 4],
     database: Arc<Database>,
+    bulk: Bulk,
 }
 
 /// Rows to write and to delete. A key is given in parts, which are joined.
 pub struct Changes {
+    pub bulk: Bulk,
     edits: Edits,
     prefix: [u8; 4],
     key: Vec<u8>,
@@ -36,8 +38,8 @@ pub enum Snapshot {
 }
 
 impl Checkpoint {
-    pub fn new(group: GroupPath, database: Arc<Database>) -> Self {
-        Self { prefix: group.code().to_be_bytes(), database }
+    pub fn new(group: GroupPath, database: Arc<Database>, bulk: Bulk) -> Self {
+        Self { prefix: group.code().to_be_bytes(), database, bulk }
     }
 
     pub fn meta(&self) -> io::Result<Option<Meta>> {
@@ -64,7 +66,7 @@ impl Checkpoint {
     }
 
     pub fn changes(&self) -> Changes {
-        Changes { edits: Edits::new(), prefix: self.prefix, key: Vec::new(), postponed: Vec::new() }
+        Changes { bulk: self.bulk, edits: Edits::new(), prefix: self.prefix, key: Vec::new(), postponed: Vec::new() }
     }
 
     pub fn save(&self, mut changes: Changes, meta: &Meta) -> io::Result<()> {

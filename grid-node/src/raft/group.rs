@@ -86,7 +86,7 @@ impl Group {
         peers: Arc<Peers>,
         retired: CancellationToken,
     ) -> anyhow::Result<Self> {
-        let (checkpoint, machine_users) = (Checkpoint::new(path, disk.state.clone()), TaskTracker::new());
+        let (checkpoint, machine_users) = (Checkpoint::new(path, disk.state.clone(), disk.bulk), TaskTracker::new());
         let machine = StateMachine::open(name, cell.clone(), checkpoint.clone(), &machine_users).await?;
         let pace = Arc::<Pace>::default();
         let network = Network { group: path, peers, pace: pace.clone() };

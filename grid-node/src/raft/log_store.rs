@@ -24,9 +24,6 @@ const TAIL_BYTES: usize = 8 << 20;
 /// One message to a follower carries about this much.
 pub const REPLICATED_BYTES: usize = 2 << 20;
 
-/// From this size on, an entry costs the database more than a further fsync does.
-const BULKY_ENTRY_BYTES: usize = 256 << 10;
-
 const ENTRY: u8 = b'e';
 const PURGED: u8 = b'p';
 const VOTE: u8 = b'v';
@@ -189,10 +186,11 @@ impl RaftLogStorage<Types> for LogStore {
             }
             flushed.io_completed(result);
         };
-        let edit = |edits: &mut Edits| {
+        let bulk = self.disk.bulk;
+        let edit = move |edits: &mut Edits| {
             for (key, entry) in stored {
                 match entry.encode_to_vec() {
-                    entry if entry.len() >= BULKY_ENTRY_BYTES => edits.put_bulky(&key, entry.into()),
+                    entry if bulk.includes_entry(entry.len()) => edits.put_bulky(&key, entry.into()),
                     entry => edits.put(key, entry),
                 }
             }

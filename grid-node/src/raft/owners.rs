@@ -42,7 +42,7 @@ pub async fn erase_others(disk: &Disk, kept: &BTreeMap<GroupPath, u64>) -> io::R
             let code = key.last_chunk().ok_or_else(|| damaged("a stored key is too short"))?;
             let group = GroupPath::from_code(u32::from_be_bytes(*code));
             if kept.get(&group) != Some(&trailing_number(owner)?) {
-                Checkpoint::new(group, databases.state.clone()).erase(&mut edits);
+                Checkpoint::new(group, databases.state.clone(), databases.bulk).erase(&mut edits);
                 others.push(group);
             }
             Ok(true)

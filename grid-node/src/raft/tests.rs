@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use super::log_store::LogStore;
 use super::state_machine::StateMachine;
 use super::{Cell, Checkpoint, Types};
-use crate::disk::{Database, Disk, Role};
+use crate::disk::{Bulk, Database, Disk, Role};
 use crate::layout::GroupId;
 use crate::metrics::Metrics;
 use crate::raft::Machine;
@@ -19,9 +19,10 @@ struct Stores;
 impl StoreBuilder<Types, LogStore, StateMachine, TempDir> for Stores {
     async fn build(&self) -> Result<(TempDir, LogStore, StateMachine), StorageError<Types>> {
         let folder = tempfile::tempdir().unwrap();
-        let disk = Disk::open(folder.path(), &Metrics::default()).unwrap();
+        let disk = Disk::open(folder.path(), Bulk::new(0), &Metrics::default()).unwrap();
+        disk.check_parcels().unwrap();
         let group = GroupId::Shard(0).within(1);
-        let checkpoint = Checkpoint::new(group, disk.state.clone());
+        let checkpoint = Checkpoint::new(group, disk.state.clone(), disk.bulk);
         let machine =
             StateMachine::open("shard-0", Cell::new(Shard::default()), checkpoint, &Default::default()).await.unwrap();
         Ok((folder, LogStore::open(group, disk).unwrap(), machine))
@@ -43,7 +44,11 @@ impl Saver {
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let database = Database::open(folder.path(), Role::State).unwrap();
-        Self { checkpoint: Checkpoint::new(GroupId::Sequencer.within(1), database.into()), _folder: folder }
+        database.check_parcels().unwrap();
+        Self {
+            checkpoint: Checkpoint::new(GroupId::Sequencer.within(1), database.into(), Bulk::new(0)),
+            _folder: folder,
+        }
     }
 
     /// Checkpoints `machine`, and restores a copy from all that has been saved.
