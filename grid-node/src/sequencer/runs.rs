@@ -10,6 +10,8 @@ use super::{Action, Batch, each_batch};
 use crate::layout::{shard_of, shards_in};
 use crate::wire::{Chunk, CounterChange, DeadlineChange, Run, Total, ValueChange};
 
+const LARGE_BATCH_STEPS: usize = 1024;
+
 /// What one shard is to be sent.
 pub struct Order {
     /// The shard has everything up to this version.
@@ -30,6 +32,10 @@ pub fn build(chunks: &[Chunk], orders: &[Option<Order>]) -> Vec<Vec<Run>> {
     for chunk in chunks {
         let takers = takers(chunk, orders);
         each_batch(chunk, &mut batch, |_, batch| {
+            // A batch of thousands of increments would make each table grow a dozen times.
+            if batch.steps.len() >= LARGE_BATCH_STEPS {
+                shards_in(takers).for_each(|shard| sums[shard].counters.reserve(batch.steps.len() / orders.len()));
+            }
             for step in &batch.steps {
                 let shard = shard_of(step.hash, orders.len());
                 if takers >> shard & 1 == 1 {
@@ -124,8 +130,15 @@ impl<'a> Sum<'a> {
 /// In the order of a shard's tables, which makes the run quick to apply and to search.
 fn sorted<'a, T>(changes: &mut HashMap<Key<'a>, T>) -> impl Iterator<Item = (Bytes, T)> + use<'a, T> {
     let mut changes: Vec<(&[u8], T)> = changes.drain().map(|(key, change)| (key.1, change)).collect();
-    changes.sort_unstable_by_key(|(key, _)| *key);
+    changes.sort_by_cached_key(|(key, _)| (first_words(key), *key));
     changes.into_iter().map(|(key, change)| (Bytes::copy_from_slice(key), change))
+}
+
+/// Numbers that sort as the start of a key does. They settle most comparisons without a call to memcmp.
+fn first_words(key: &[u8]) -> [u64; 3] {
+    let (mut words, length) = ([[0; 8]; 3], key.len().min(24));
+    words.as_flattened_mut()[..length].copy_from_slice(&key[..length]);
+    words.map(u64::from_be_bytes)
 }
 
 impl CounterChange {

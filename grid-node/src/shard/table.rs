@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
+use foldhash::HashSet;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::rows::Rows;
@@ -119,10 +120,10 @@ impl<C: Content> Table<C> {
     pub fn write_changes(&mut self, row_kind: u8, changes: &mut Changes) {
         let runs = std::mem::take(&mut self.unsaved);
         changes.later(move |changes| {
-            // Sorted, RocksDB's inserts find their places in cache. The sort is stable, so a key's last run comes first.
-            let mut rows: Vec<_> = runs.iter().rev().flatten().collect();
+            let mut seen = HashSet::default();
+            let mut rows: Vec<_> = runs.iter().rev().flatten().filter(|(key, _)| seen.insert(&**key)).collect();
+            // Sorted, RocksDB's inserts find their places in cache.
             rows.sort_by_key(|(key, _)| key);
-            rows.dedup_by_key(|(key, _)| key);
             for (key, content) in rows {
                 match content {
                     Some(content) => changes.put(&[&[row_kind], key], content.as_ref()),
