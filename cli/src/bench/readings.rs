@@ -13,6 +13,7 @@ use tallygrid_proto::v1::{
     ImportMetersRequest, IngestRequest, ListReadingsRequest, MeterRow, ReadingColumns, RollupRequest,
 };
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
 use super::workload::{LEVELS, Workload};
 use crate::Global;
@@ -52,7 +53,9 @@ pub async fn run(per_second: u32, seconds: u32, global: &Global) -> Result<()> {
 
     let no_counts = vec![Counts::new(); system.partitions as usize];
     let (mut acknowledged, counted) = (no_counts.clone(), RefCell::new(no_counts));
-    let [mut totals, mut year, mut month] = [Histogram::<u64>::new(3)?, Histogram::new(3)?, Histogram::new(3)?];
+    // Whoever asks is another user than the feed, with a connection and a task of their own.
+    let fed = CancellationToken::new();
+    let asking = tokio::spawn(ask(Metering::new(global.client()?), meter, fed.clone()));
     let (started, mut took) = (Instant::now(), Duration::ZERO);
     let feeding = async {
         let mut counts = vec![0; acknowledged.len()];
@@ -75,11 +78,13 @@ pub async fn run(per_second: u32, seconds: u32, global: &Global) -> Result<()> {
         Ok(counts.iter().sum::<i64>())
     };
     let readings = tokio::select! {
-        fed = feeding => fed?,
+        readings = feeding => readings?,
         Err(error) = follow(&mut watch, &counted) => return Err(error),
-        Err(error) = ask(&metering, &meter, &mut year, &mut month) => return Err(error),
     };
+    fed.cancel();
+    let [year, month] = asking.await??;
 
+    let mut totals = Histogram::<u64>::new(3)?;
     for (acknowledged, counted) in acknowledged.iter().zip(&*counted.borrow()) {
         for (count, at) in acknowledged.iter().filter(|(count, _)| *count > 0) {
             let (_, seen) = counted[counted.partition_point(|(counted, _)| counted < count)];
@@ -154,12 +159,14 @@ async fn follow(watch: &mut Watch, counted: &RefCell<Vec<Counts>>) -> Result<()>
     }
 }
 
-async fn ask(metering: &Metering, meter: &str, year: &mut Histogram<u64>, month: &mut Histogram<u64>) -> Result<()> {
+/// The times of a member's year and of a meter's month.
+async fn ask(metering: Metering, meter: String, stop: CancellationToken) -> Result<[Histogram<u64>; 2]> {
+    let (mut year, mut month) = (Histogram::new(3)?, Histogram::new(3)?);
     let text = |text: &str| text.to_owned();
     let (level, window, from, to) = (text("all"), text("day"), text("2019-01-01"), text("2020-01-01"));
     let days = RollupRequest { level, window, from, to, ..RollupRequest::default() };
-    let readings = ListReadingsRequest { meter: meter.into(), from: text("2019-06-01"), to: text("2019-07-01") };
-    loop {
+    let readings = ListReadingsRequest { meter, from: text("2019-06-01"), to: text("2019-07-01") };
+    while !stop.is_cancelled() {
         let (asked, mut rows) = (Instant::now(), 0);
         let mut pages = metering.call(days.clone(), rpc!(rollup)).await?;
         while let Some(page) = next(&mut pages).await? {
@@ -176,4 +183,5 @@ async fn ask(metering: &Metering, meter: &str, year: &mut Histogram<u64>, month:
         ensure!(rows == 365 + 30 * 24, "a year of days and a month of hours came to {rows} rows");
         sleep(QUERY_PAUSE).await;
     }
+    Ok([year, month])
 }

@@ -56,6 +56,11 @@ pub fn split_series(series: &str) -> (&str, &str) {
     memchr::memchr(SEPARATOR as u8, series.as_bytes()).map_or((series, ""), |at| (&series[..at], &series[at + 1..]))
 }
 
+/// How many of some series, end to end, have a label.
+pub fn count_labels(series: &str) -> usize {
+    memchr::memchr_iter(SEPARATOR as u8, series.as_bytes()).count()
+}
+
 /// The partition of the stream that holds a series. All series of one meter share it.
 pub fn partition_of(series: &str, partitions: u32) -> u32 {
     partition_of_hash(hash_meter(split_series(series).0), partitions)
@@ -76,6 +81,9 @@ pub fn escape(name: &str) -> String {
 }
 
 pub fn unescape(part: &str) -> String {
+    if !part.contains('%') {
+        return part.into();
+    }
     ESCAPES.iter().rev().fold(part.to_owned(), |part, (plain, escaped)| part.replace(escaped, plain))
 }
 

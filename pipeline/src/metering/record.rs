@@ -16,9 +16,9 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use bytes::Bytes;
 
 use super::calendar::{EARLIEST, TIMES};
-use super::decimal;
 use super::row::{Row, RowKind};
 use super::rules::SILENCE_SECONDS;
+use super::{decimal, names};
 use crate::varint;
 
 pub const STREAM: &str = "readings";
@@ -136,23 +136,29 @@ impl<'a> RecordReader<'a> {
 pub struct Record<'a> {
     series: Vec<(&'a str, Range<u32>)>,
     rows: Vec<Row>,
+    labels: usize,
 }
 
 impl<'a> Record<'a> {
     pub fn decode(record: &'a [u8], offset: u64) -> Result<Self> {
         let mut reader = RecordReader::new(record, offset)?;
         let expected = reader.rest.len() / TYPICAL_ROW_BYTES;
-        let mut series = Vec::with_capacity(expected);
+        let (mut series, labels) = (Vec::with_capacity(expected), names::count_labels(reader.names));
         reader.rows.reserve(expected);
         while !reader.rest.is_empty() {
             let start = reader.rows.len() as u32;
             series.push((reader.read_series().map_err(Error::msg)?, start..reader.rows.len() as u32));
         }
-        Ok(Self { series, rows: reader.rows })
+        Ok(Self { series, rows: reader.rows, labels })
     }
 
     pub fn series(&self) -> impl ExactSizeIterator<Item = (&'a str, &[Row])> {
         self.series.iter().map(|(name, rows)| (*name, &self.rows[rows.start as usize..rows.end as usize]))
+    }
+
+    /// Whether it has series both with and without a label, as only an act's may.
+    pub fn is_mixed(&self) -> bool {
+        self.labels != 0 && self.labels != self.series.len()
     }
 
     pub fn rows(&self) -> usize {

@@ -163,7 +163,7 @@ impl Service {
     /// What has not yet reached a dictionary change and the ends of the stream, or nothing.
     async fn behind(&self, change: u32, ends: &[u64]) -> Result<String, Status> {
         let (mut records, mut pending, mut is_behind) = (0, 0, false);
-        for (progress, end) in read_progress(&self.sources.grid, ends.len()).await?.iter().zip(ends) {
+        for (progress, end) in read_progress(&self.sources.grid, 0..ends.len() as u32).await?.iter().zip(ends) {
             is_behind |= progress.booked_offset < *end || progress.booked_change < change || progress.outbox > 0;
             records += end.saturating_sub(progress.offset);
             pending += progress.pending;

@@ -3,8 +3,12 @@
 //! A series is *current* while its [`Tail`] takes its rows. The first row that the tail declines makes it *pending*: its
 //! rows are then only counted, until it is derived again from its history and the difference is booked. So any number of
 //! late, repeated or doubtful rows cost one derivation.
+//!
+//! A meter's series without a label and each of its series with one are *relatives*, which the dictionary may
+//! [join](crate::metering::rules::join). A new series makes its relatives pending. While two may be joined, their tails
+//! take no row, and a row for the one with a label makes both pending.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use foldhash::{HashMap, HashSet};
@@ -70,6 +74,10 @@ pub struct Desk {
     /// The rows that have come for the series of a slice since it was cut.
     arrivals: HashMap<u32, Vec<Row>>,
     arrived_rows: usize,
+    /// The series of a slice for which a relative has had rows since it was cut.
+    outdated: HashSet<u32>,
+    /// Those of all series.
+    labels: BTreeSet<String>,
     steps: Vec<Step>,
 }
 
@@ -83,6 +91,7 @@ impl Books {
     pub fn restore(mark: Mark, mut series: NameTable<Series>) -> Self {
         let mut desk = Desk::default();
         for place in series.places() {
+            desk.note_label(series.name(place));
             if let State::Pending(booked) = series[place].state {
                 desk.suspend(&mut series, place, booked);
             }
@@ -107,10 +116,14 @@ impl Books {
     /// Takes the next record. Its strangers must be [admitted](Self::admit) before anything else is done.
     pub fn take<'a>(&mut self, record: &'a Record) -> Strangers<'a> {
         self.mark.offset += 1;
+        if record.is_mixed() {
+            // None of its rows may be booked before it is known whether a relative is new.
+            return record.series().collect();
+        }
         let mut strangers = Vec::new();
         let touch = |series: &Series| series.rows as u8 ^ u8::from(matches!(series.state, State::Pending(_)));
         self.series.look_up(record.series(), touch, |series, name, rows, place| {
-            if !place.is_some_and(|place| self.desk.add(series, place, rows, self.mark.change)) {
+            if !place.is_some_and(|place| self.desk.take(series, place, rows, self.mark.change)) {
                 strangers.push((name, rows));
             }
         });
@@ -118,13 +131,17 @@ impl Books {
     }
 
     pub fn admit(&mut self, strangers: Strangers, enriched: &EnrichResponse) -> Result<()> {
+        let mut admitted = Vec::with_capacity(strangers.len());
         for ((name, rows), route) in strangers.into_iter().zip(self.desk.ledger.routes(enriched)?) {
             let place = self.series.find_or_add(name, || Series::new(State::Current(Tail::Empty), 0));
             self.series[place].route = Some(route);
             if self.series[place].rows == 0 {
-                self.desk.unsaved.insert(place);
+                self.desk.introduce(&mut self.series, place, Mark { offset: rows[0].offset, ..self.mark });
             }
-            self.desk.add(&mut self.series, place, rows, self.mark.change);
+            admitted.push((place, rows));
+        }
+        for (place, rows) in admitted {
+            self.desk.take(&mut self.series, place, rows, self.mark.change);
         }
         Ok(())
     }
@@ -144,7 +161,7 @@ impl Books {
     /// The next pending series to derive again. Only one slice may be out at a time.
     pub fn cut_slice(&mut self) -> Slice {
         let old_change = self.booked().change;
-        let mut slice = Slice { old_change, mark: self.mark, series: Vec::new(), rows: 0 };
+        let mut slice = Slice { old_change, mark: self.mark, series: Vec::new(), relatives: Vec::new(), rows: 0 };
         let (first, from, end) =
             ((old_change, String::new()), (old_change, self.desk.sweep.clone()), (old_change + 1, String::new()));
         for ((_, name), &place) in self.desk.pending.range(&from..&end).chain(self.desk.pending.range(&first..&from)) {
@@ -158,12 +175,19 @@ impl Books {
                 self.desk.arrivals.insert(place, Vec::new());
             }
         }
+        let arrivals = &self.desk.arrivals;
+        let relatives = arrivals.keys().flat_map(|place| self.desk.relatives(&self.series, *place));
+        for place in relatives.filter(|place| !arrivals.contains_key(place)).collect::<BTreeSet<_>>() {
+            slice.relatives.push(self.series.name(place).into());
+            slice.rows += u64::from(self.series[place].rows);
+        }
         slice
     }
 
     /// Leaves the series of the slice that is out pending.
     pub fn abandon_slice(&mut self) {
         self.desk.arrivals.clear();
+        self.desk.outdated.clear();
         self.desk.arrived_rows = 0;
     }
 
@@ -179,6 +203,9 @@ impl Books {
             self.series[place] =
                 Series { state: State::Current(difference.tail), rows: difference.rows, route: Some(new) };
             desk.unsaved.insert(place);
+            if desk.outdated.remove(&place) {
+                desk.suspend(&mut self.series, place, slice.mark);
+            }
             for rows in desk.arrivals.remove(&place).unwrap_or_default().chunk_by(|a, b| a.offset == b.offset) {
                 desk.add(&mut self.series, place, rows, self.mark.change);
             }
@@ -190,6 +217,20 @@ impl Books {
 }
 
 impl Desk {
+    /// As [`Desk::add`], for rows that have just come.
+    #[inline]
+    fn take(&mut self, table: &mut NameTable<Series>, place: u32, rows: &[Row], change: u32) -> bool {
+        let is_known = self.add(table, place, rows, change);
+        if !self.labels.is_empty()
+            && let State::Pending(_) = table[place].state
+            && let Some(unlabelled) = unlabelled_relative(table, place)
+            && matches!(table[unlabelled].state, State::Current(Tail::Doubtful) | State::Pending(_))
+        {
+            self.outdate(table, unlabelled, Mark { change, offset: rows[0].offset });
+        }
+        is_known
+    }
+
     /// Takes all of a series' rows in one record, or returns false if it is a stranger.
     #[inline]
     fn add(&mut self, table: &mut NameTable<Series>, place: u32, rows: &[Row], change: u32) -> bool {
@@ -217,6 +258,38 @@ impl Desk {
         true
     }
 
+    /// Notes a series whose first rows come after a mark.
+    fn introduce(&mut self, table: &mut NameTable<Series>, place: u32, mark: Mark) {
+        self.unsaved.insert(place);
+        self.note_label(table.name(place));
+        for relative in self.relatives(table, place) {
+            self.outdate(table, relative, mark);
+            self.outdate(table, place, mark);
+        }
+    }
+
+    fn note_label(&mut self, series: &str) {
+        let (_, label) = names::split_series(series);
+        if !label.is_empty() && !self.labels.contains(label) {
+            self.labels.insert(label.into());
+        }
+    }
+
+    fn relatives(&self, table: &NameTable<Series>, place: u32) -> Vec<u32> {
+        match names::split_series(table.name(place)) {
+            (meter, "") => self.labels.iter().filter_map(|label| table.find(&names::series(meter, label))).collect(),
+            _ => unlabelled_relative(table, place).into_iter().collect(),
+        }
+    }
+
+    /// Has a series derived again, for what comes after a mark. If it is current, it must be booked to there.
+    fn outdate(&mut self, table: &mut NameTable<Series>, place: u32, mark: Mark) {
+        match table[place].state {
+            State::Current(_) => self.suspend(table, place, mark),
+            State::Pending(_) => self.outdated.extend(self.arrivals.contains_key(&place).then_some(place)),
+        }
+    }
+
     #[cold]
     fn suspend(&mut self, table: &mut NameTable<Series>, place: u32, booked: Mark) {
         table[place].state = State::Pending(booked);
@@ -224,4 +297,9 @@ impl Desk {
         *self.pending_marks.entry(booked).or_default() += 1;
         self.unsaved.insert(place);
     }
+}
+
+fn unlabelled_relative(table: &NameTable<Series>, place: u32) -> Option<u32> {
+    let (meter, label) = names::split_series(table.name(place));
+    if label.is_empty() { None } else { table.find(meter) }
 }

@@ -5,6 +5,7 @@
 //! where it means nothing. The batch then makes it count, and the increments among it are applied in further batches.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,22 +35,38 @@ const SNAPSHOT_STREAM_BYTES: (usize, usize) = (8 << 20, STREAM_CAPACITY_BYTES as
 const SNAPSHOT_PAGES: usize = 1024;
 /// or when the pages hold this many states for each series.
 const SNAPSHOT_STATES_PER_SERIES: usize = 4;
+/// Each commit saves this many series of a snapshot,
+const SNAPSHOT_SHARE: u32 = 1500;
+/// or more if it would otherwise take over this many commits.
+const SNAPSHOT_COMMITS: u32 = 32;
 
 pub struct Journal {
     fence: Fence,
     stream: Partition,
     prefix: String,
     progress: AnalysisProgress,
-    /// The keys of the pages since the last snapshot, that included, and the states that they hold.
+    /// The keys of the pages that count.
     pages: Vec<String>,
+    snapshot: Option<Snapshot>,
+    /// The states that have been saved since the last snapshot began.
     states: usize,
+    /// How many pages were left when it ended.
     snapshot_pages: usize,
     stream_bytes: usize,
 }
 
-/// Each partition's progress, all at one version.
-pub async fn read_progress(grid: &Client, partitions: usize) -> Result<Vec<AnalysisProgress>, Status> {
-    let keys: Vec<String> = (0..partitions as u32).map(progress_key).collect();
+/// A snapshot under way. It saves every series again, a share with each commit, so that no one commit keeps the grid's
+/// readers waiting. Then the pages and the records from before it began can go.
+struct Snapshot {
+    offset: u64,
+    old_pages: usize,
+    /// The series that it has yet to save. Newer ones were saved when they were added.
+    places: Range<u32>,
+}
+
+/// The progress of some partitions, all at one version.
+pub async fn read_progress(grid: &Client, partitions: Range<u32>) -> Result<Vec<AnalysisProgress>, Status> {
+    let keys: Vec<String> = partitions.map(progress_key).collect();
     grid.read(&keys, &[]).await?.values.iter().map(|value| decode_progress(value.as_deref())).collect()
 }
 
@@ -60,8 +77,9 @@ impl Journal {
         let progress =
             AnalysisProgress { owner: owner.into(), tenure: fastrand::u64(..), ..decode_progress(fence.value())? };
         let (stream, prefix) = (grid.partition(STREAM, partition), format!("metering/analysis/{partition}/"));
+        let (pages, snapshot, states, snapshot_pages, stream_bytes) = Default::default();
         let mut journal =
-            Self { fence, stream, prefix, progress, pages: Vec::new(), states: 0, snapshot_pages: 0, stream_bytes: 0 };
+            Self { fence, stream, prefix, progress, pages, snapshot, states, snapshot_pages, stream_bytes };
         journal.write(Batch::new()).await?;
 
         let (mut recovery, mut outbox, mut leftovers) = (Recovery::default(), VecDeque::new(), Batch::new());
@@ -96,8 +114,8 @@ impl Journal {
 
     /// Commits all that the books have done since the last call.
     pub async fn commit(&mut self, books: &mut Books, clerk: &Clerk) -> Result<()> {
-        let is_snapshot = self.needs_snapshot(books.series.places().len());
-        let (parts, pages) = block_in_place(|| (books.desk.ledger.drain(), pages::save(books, is_snapshot)));
+        let share = self.next_share(books);
+        let (parts, pages) = block_in_place(|| (books.desk.ledger.drain(), pages::save(books, share)));
         let booked = books.booked();
         let mut next = AnalysisProgress {
             offset: books.mark.offset,
@@ -109,10 +127,11 @@ impl Journal {
         };
 
         let mut batch = Batch::new();
-        if is_snapshot {
-            self.pages.drain(..).for_each(|key| _ = batch.delete(&key));
-            (self.states, self.snapshot_pages, self.stream_bytes) = (0, pages.len(), 0);
-            next.replay_offset = next.offset;
+        let ended = self.snapshot.take_if(|snapshot| snapshot.places.is_empty());
+        if let Some(snapshot) = &ended {
+            self.pages.drain(..snapshot.old_pages).for_each(|key| _ = batch.delete(&key));
+            self.snapshot_pages = self.pages.len() + pages.len();
+            next.replay_offset = snapshot.offset;
         }
         let (mut outbox, mut early) = (VecDeque::new(), Batch::new());
         let (mut included, mut included_bytes) = (Vec::new(), 0);
@@ -145,7 +164,7 @@ impl Journal {
         let commit = |batch| clerk.commit(Entry { batch, parts: parts.clone() });
         self.fence.commit_by(batch, stored::encode(&self.progress), commit).await?;
         self.empty_outbox(outbox).await?;
-        if is_snapshot {
+        if ended.is_some() {
             self.release_stream().await?;
         }
         Ok(())
@@ -155,6 +174,24 @@ impl Journal {
     pub async fn release_stream(&self) -> Result<()> {
         self.stream.hold(STAGE, self.progress.replay_offset).await?;
         Ok(())
+    }
+
+    /// Whether it needs further commits, even if the books do not.
+    pub fn is_amid_snapshot(&self) -> bool {
+        self.snapshot.is_some()
+    }
+
+    /// The places of the series that the next commit saves for a snapshot. Begins one if that is due.
+    fn next_share(&mut self, books: &Books) -> Range<u32> {
+        let series = books.series.places().end;
+        if self.snapshot.is_none() && self.needs_snapshot(series as usize) {
+            self.snapshot =
+                Some(Snapshot { offset: books.mark.offset, old_pages: self.pages.len(), places: 0..series });
+            (self.states, self.stream_bytes) = (0, 0);
+        }
+        let Some(Snapshot { places, .. }) = &mut self.snapshot else { return 0..0 };
+        let end = places.end.min(places.start + SNAPSHOT_SHARE.max(series / SNAPSHOT_COMMITS));
+        std::mem::replace(&mut places.start, end)..end
     }
 
     fn needs_snapshot(&self, series: usize) -> bool {

@@ -63,7 +63,7 @@ pub struct Analysis {
 impl AnalysisService for Analysis {
     async fn list_progress(&self, _: Request<ListProgressRequest>) -> Result<Response<ListProgressResponse>, Status> {
         let grid = self.runtime.grid();
-        let partitions = read_progress(grid, grid.status().await?.partitions as usize).await?;
+        let partitions = read_progress(grid, 0..grid.status().await?.partitions).await?;
         Ok(Response::new(ListProgressResponse { partitions }))
     }
 }
@@ -208,7 +208,7 @@ impl Owner {
 
     async fn commit(&mut self) -> Result<()> {
         self.journal.commit(&mut self.books, &self.analysis.clerk).await?;
-        self.pace.turn = None;
+        self.pace.turn = self.journal.is_amid_snapshot().then(|| self.analysis.clerk.next_turn());
         Ok(())
     }
 }

@@ -4,6 +4,8 @@
 //! not saved: reading the stream again from the last snapshot repeats that. Any other change is saved with the batch that
 //! makes it.
 
+use std::ops::Range;
+
 use tallygrid_proto::v1::series_state::State as Stored;
 use tallygrid_proto::v1::{BookedMark, RegisterTail, SeriesState, SeriesStates};
 
@@ -17,10 +19,12 @@ const PAGE_BYTES: usize = 512 << 10;
 /// The most that a state takes besides its name.
 const STATE_BYTES: usize = 50;
 
-/// Pages of what has changed since the last call, or of everything.
-pub fn save(books: &mut Books, everything: bool) -> Vec<SeriesStates> {
-    let unsaved = std::mem::take(&mut books.desk.unsaved);
-    if everything { paginate(books, books.series.places()) } else { paginate(books, unsaved.into_iter()) }
+/// Pages of what has changed since the last call, and of the series at some places.
+pub fn save(books: &mut Books, places: Range<u32>) -> Vec<SeriesStates> {
+    let mut changed =
+        Vec::from_iter(std::mem::take(&mut books.desk.unsaved).into_iter().filter(|place| !places.contains(place)));
+    changed.sort_unstable();
+    paginate(books, changed.into_iter().chain(places))
 }
 
 fn paginate(books: &Books, places: impl Iterator<Item = u32>) -> Vec<SeriesStates> {

@@ -1,6 +1,7 @@
 //! One partition under random schedules, with the grid, the stream and the baskets as plain collections.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -17,14 +18,16 @@ use crate::metering::names::hash_meter;
 use crate::metering::packer::Packer;
 use crate::metering::record::Record;
 use crate::metering::row::{Row, RowKind};
-use crate::metering::rules::derive;
 use crate::metering::rules::tests::faulty_register;
+use crate::metering::rules::{derive, join};
 use crate::metering::{Settings, decimal, import, stored};
 
 const ZONE: &str = "Europe/Madrid";
 /// Shortly before the clocks go back.
 const START: i64 = 1_729_000_000;
 const METERS: [&str; 4] = ["a", "b", "c", "d"];
+/// In byte order. The dictionary may give the first label to readings that have none.
+const SERIES: [&str; 7] = ["a", "a\u{1f}kWh", "a\u{1f}m3", "b", "c", "d", "d\u{1f}kWh"];
 
 type Totals = BTreeMap<String, i128>;
 
@@ -38,6 +41,8 @@ struct Partition {
     pages: Vec<SeriesStates>,
     committed: Mark,
     replay_offset: u64,
+    /// Where it began, the pages before it, and the series that it has yet to save.
+    snapshot: Option<(u64, usize, Range<u32>)>,
 }
 
 impl Partition {
@@ -104,7 +109,7 @@ impl Partition {
         self.books.finish_slice(slice, rederived).unwrap();
     }
 
-    fn commit(&mut self, is_snapshot: bool) {
+    fn commit(&mut self, begins_snapshot: bool) {
         for part in self.books.desk.ledger.drain() {
             assert!(stored::encode(&part).len() <= VALUE_BYTES);
             let mut sums: BTreeMap<&str, i128> = BTreeMap::new();
@@ -117,10 +122,16 @@ impl Partition {
             let days = sums.get("all/day/").copied().unwrap_or(0);
             assert!(sums.values().all(|sum| *sum == days), "a part does not add up: {sums:?}");
         }
-        if is_snapshot {
-            (self.pages, self.replay_offset) = (Vec::new(), self.books.mark.offset);
+        if begins_snapshot && self.snapshot.is_none() {
+            self.snapshot = Some((self.books.mark.offset, self.pages.len(), self.books.series.places()));
         }
-        self.pages.extend(pages::save(&mut self.books, is_snapshot));
+        // One series at a time.
+        let share = self.snapshot.as_mut().and_then(|(_, _, places)| places.next());
+        self.pages.extend(pages::save(&mut self.books, share.map_or(0..0, |place| place..place + 1)));
+        if let Some((offset, old_pages, _)) = self.snapshot.take_if(|(_, _, places)| Range::is_empty(places)) {
+            self.pages.drain(..old_pages);
+            self.replay_offset = offset;
+        }
         self.committed = self.books.mark;
     }
 
@@ -130,7 +141,7 @@ impl Partition {
         for offset in self.replay_offset..self.committed.offset {
             recovery.add_record(&Record::decode(&self.stream[offset as usize], offset).unwrap());
         }
-        (self.books, self.slice) = (recovery.finish(self.committed), None);
+        (self.books, self.slice, self.snapshot) = (recovery.finish(self.committed), None, None);
     }
 
     fn do_anything(&mut self, random: &mut Rng) {
@@ -164,10 +175,13 @@ impl Partition {
     /// Every total from the histories alone, and without the ledger.
     fn rebuild(&self) -> Totals {
         let (calendar, mut totals) = (Calendar::new(ZONE).unwrap(), Totals::new());
-        let enriched = self.dictionary.enrich(METERS, self.dictionary.change());
+        let enriched = self.dictionary.enrich(SERIES, self.dictionary.change());
         let layout = enriched.layout.as_ref().unwrap();
-        for (meter, profile) in METERS.into_iter().zip(profiles(&enriched)) {
-            let steps = derive(&self.history(meter, u64::MAX), profile).steps;
+        let mut histories = SERIES.map(|series| self.history(series, u64::MAX));
+        let series = SERIES.into_iter().zip(&mut histories).zip(profiles(&enriched));
+        join(series.map(|((name, rows), profile)| (name, rows, profile)));
+        for (history, profile) in histories.iter().zip(profiles(&enriched)) {
+            let steps = derive(history, profile).steps;
             for (step, window) in steps.iter().flat_map(|step| layout.windows.iter().map(move |window| (step, window)))
             {
                 let (mut from, mut time) =
@@ -251,12 +265,12 @@ fn a_sum_far_past_64_bits_is_exact_and_comes_in_parts_that_the_grid_takes() {
 
 #[test]
 fn late_readings_corrections_swaps_and_moves_in_any_order_equal_a_rebuild() {
-    for seed in 0..150 {
+    for seed in 0..300 {
         let random = &mut Rng::with_seed(seed);
         let readings = readings(random);
         let mut partition = Partition::new(if seed % 5 == 0 { "end" } else { "spread" });
         for batch in readings.chunks(random.usize(1..6)) {
-            partition.append(batch);
+            partition.append(&if seed % 2 == 0 { batch.into() } else { labelled_at_random(batch, random) });
             if random.u32(..3) == 0 {
                 disturb(&mut partition, readings[random.usize(..readings.len())], random);
             }
@@ -264,6 +278,39 @@ fn late_readings_corrections_swaps_and_moves_in_any_order_equal_a_rebuild() {
         }
         assert!(partition.catch_up() == partition.rebuild(), "seed {seed}");
     }
+}
+
+#[test]
+fn readings_with_and_without_the_dictionarys_label_count_once_whenever_it_is_imported() {
+    for seed in 0..60 {
+        let random = &mut Rng::with_seed(seed);
+        let readings = readings(random);
+        let declare = |partition: &mut Partition| {
+            METERS.into_iter().for_each(|meter| partition.import(meter, &[("quantity", "kWh".into())]))
+        };
+        let mut unlabelled = Partition::new("spread");
+        declare(&mut unlabelled);
+        unlabelled.append(&readings);
+
+        let (mut partition, declared_at) = (Partition::new("spread"), random.usize(..readings.len()));
+        for (at, reading) in readings.iter().enumerate() {
+            if at == declared_at {
+                declare(&mut partition);
+            }
+            for _ in 0..random.u32(1..3) {
+                let mut batch = labelled_at_random(&[*reading], random);
+                batch[0].0 = batch[0].0.trim_end_matches("\u{1f}m3");
+                partition.append(&batch);
+                (0..random.u32(..8)).for_each(|_| partition.do_anything(random));
+            }
+        }
+        assert!(partition.catch_up() == unlabelled.catch_up(), "seed {seed}");
+    }
+}
+
+fn labelled_at_random(readings: &[(&str, Row)], random: &mut Rng) -> Vec<(&'static str, Row)> {
+    let series = |meter: &str| Vec::from_iter(SERIES.into_iter().filter(|series| series.starts_with(meter)));
+    readings.iter().map(|(meter, row)| (random.choice(series(meter)).unwrap(), *row)).collect()
 }
 
 /// Something that happens in a working day, near a reading that may not have arrived yet.

@@ -58,12 +58,15 @@ pub fn void_load(query: &Query, request: VoidLoadRequest) -> Result<VoidLoadResp
     }
     query.wait(query.sources.loads.check_exists(load))?;
     let (mut voids, mut rows) = (Vec::new(), 0);
-    query.walk_as_of(stored_offsets(query)?, &Scope::default(), |history| {
-        let mut brought = history.rows.iter().filter(|row| row.load == load);
-        if let Some(first) = brought.next() {
-            let void = Row { time: first.time, value: load.into(), kind: RowKind::VoidLoad, ..Row::default() };
-            voids.push((history.series.to_owned(), void));
-            rows += 1 + brought.count() as u64;
+    // As stored, so that the void holds whichever series the dictionary joins.
+    query.read_histories(stored_offsets(query)?, &Scope::default(), |page| {
+        for (series, history) in page {
+            let mut brought = history.iter().filter(|row| row.load == load);
+            if let Some(first) = brought.next() {
+                let void = Row { time: first.time, value: load.into(), kind: RowKind::VoidLoad, ..Row::default() };
+                voids.push((series, void));
+                rows += 1 + brought.count() as u64;
+            }
         }
         Ok(())
     })?;

@@ -18,7 +18,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tallygrid_client::Client;
-use tallygrid_proto::v1::{MeterPlacement, MeterProfile, Within};
+use tallygrid_proto::v1::{EnrichResponse, MeterPlacement, MeterProfile, Within};
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
@@ -32,7 +32,7 @@ use super::ingest::Stream;
 use super::loads::Loads;
 use super::names;
 use super::row::Row;
-use super::rules::{Derivation, Step, derive};
+use super::rules::{Derivation, Step, derive, join};
 use super::totals::Attribution;
 use crate::baskets::Reader;
 
@@ -141,6 +141,9 @@ pub struct Query {
     abandoned: CancellationToken,
 }
 
+/// Series, each with its rows.
+type Page = Vec<(String, Vec<Row>)>;
+
 /// One series, whole.
 pub struct History<'a> {
     series: &'a str,
@@ -193,15 +196,20 @@ impl Query {
     }
 
     /// Where analysis has got to. Histories as of there agree with the totals, and do not wait behind a load.
-    fn analysed_offsets(&self) -> Result<Vec<u64>, Status> {
-        let partitions = self.wait(self.sources.stream.partitions())?.len();
-        let progress = self.wait(read_progress(&self.sources.grid, partitions))?;
-        Ok(progress.iter().map(|progress| progress.offset).collect())
+    /// Partitions that a scope has no meter in are left at 0.
+    fn analysed_offsets(&self, scope: &Scope) -> Result<Vec<u64>, Status> {
+        let count = self.wait(self.sources.stream.partitions())?.len() as u32;
+        let own = scope.meter.as_ref().map(|meter| names::partition_of(meter, count));
+        let partitions = own.map_or(0..count, |own| own..own + 1);
+        let progress = self.wait(read_progress(&self.sources.grid, partitions.clone()))?;
+        let mut offsets = vec![0; count as usize];
+        partitions.zip(progress).for_each(|(partition, progress)| offsets[partition as usize] = progress.offset);
+        Ok(offsets)
     }
 
     /// Visits each series in a scope that has rows, as analysis has seen it. A named meter must be known.
     fn walk(&self, scope: &Scope, visit: impl FnMut(History) -> Result<(), Status>) -> Result<(), Status> {
-        self.walk_as_of(self.analysed_offsets()?, scope, visit)
+        self.walk_as_of(self.analysed_offsets(scope)?, scope, visit)
     }
 
     fn walk_as_of(
@@ -212,9 +220,8 @@ impl Query {
     ) -> Result<(), Status> {
         // A meter's series come one after the other, the one without a label first.
         let (mut last_meter, mut relabelled) = (String::new(), Vec::new());
-        let mut visit_page = |page: Vec<(String, Vec<Row>)>| {
-            let names = page.iter().map(|(series, _)| series);
-            let enriched = self.sources.catalog.dictionary().enrich(names, self.outline.change);
+        self.read_histories(offsets, scope, |mut page| {
+            let enriched = self.join(&mut page, self.outline.change);
             for ((series, rows), profile) in
                 page.iter().zip(profiles(&enriched)).filter(|((_, rows), _)| !rows.is_empty())
             {
@@ -230,9 +237,37 @@ impl Query {
                     relabelled.push((rows.clone(), profile.clone()));
                 }
             }
-            Ok::<_, Status>(())
+            Ok(())
+        })?;
+        match &scope.meter {
+            Some(meter) if last_meter.is_empty() && !self.sources.catalog.dictionary().contains(meter) => {
+                Err(Status::not_found(format!("the meter `{meter:.512}` has no readings and is not in the dictionary")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Enriches a page as of a change, and [joins](join) its series.
+    fn join(&self, page: &mut Page, change: u32) -> EnrichResponse {
+        let enriched = self.sources.catalog.dictionary().enrich(page.iter().map(|(series, _)| series), change);
+        join(page.iter_mut().zip(profiles(&enriched)).map(|((series, rows), profile)| (&**series, rows, profile)));
+        enriched
+    }
+
+    /// Visits at least the series in a scope, as they are stored. All those of one meter are on one page.
+    fn read_histories(
+        &self,
+        offsets: Vec<u64>,
+        scope: &Scope,
+        mut visit: impl FnMut(Page) -> Result<(), Status>,
+    ) -> Result<(), Status> {
+        let (baskets, mut held) = (&self.sources.baskets, Page::new());
+        let mut add = |page: Page| {
+            held.extend(page);
+            let meter = |at: usize| names::split_series(&held[at].0).0;
+            let last_meter = (1..held.len()).rfind(|at| meter(at - 1) != meter(*at)).unwrap_or(0);
+            visit(held.drain(..last_meter).collect())
         };
-        let baskets = &self.sources.baskets;
         if let Some(series) = self.named_series(scope) {
             let mut partitions: BTreeMap<u32, Vec<String>> = BTreeMap::new();
             for series in series {
@@ -241,21 +276,16 @@ impl Query {
             for (partition, series) in partitions {
                 for series in series.chunks(SERIES_AT_ONCE) {
                     let histories = self.wait(baskets.histories(partition, series, offsets[partition as usize]))?;
-                    visit_page(series.iter().cloned().zip(histories).collect())?;
+                    add(series.iter().cloned().zip(histories).collect())?;
                 }
             }
         } else {
             let mut scan = self.wait(baskets.scan(offsets))?;
             while let Some(page) = self.wait(scan.next_page())? {
-                visit_page(page)?;
+                add(page)?;
             }
         }
-        match &scope.meter {
-            Some(meter) if last_meter.is_empty() && !self.sources.catalog.dictionary().contains(meter) => {
-                Err(Status::not_found(format!("the meter `{meter:.512}` has no readings and is not in the dictionary")))
-            }
-            _ => Ok(()),
-        }
+        visit(held)
     }
 
     /// Every series that a scope could hold, if they are known and few.

@@ -9,7 +9,7 @@ use tallygrid_proto::v1::{AnalysisProgress, CounterDifference, VerifyResponse};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
-use super::{Query, Sources};
+use super::{Query, Scope, Sources};
 use crate::metering::analysis::read_progress;
 use crate::metering::dictionary::profiles;
 use crate::metering::ledger::{Ledger, increments};
@@ -43,18 +43,22 @@ pub fn verify(query: &Query, repair: bool) -> Result<VerifyResponse, Status> {
         }
     };
     let (mut ledger, mut meters) = (Ledger::default(), 0);
-    let mut scan = query.wait(sources.baskets.scan(progress.iter().map(|progress| progress.offset).collect()))?;
-    while let Some(page) = query.wait(scan.next_page())? {
-        let enriched = sources.catalog.dictionary().enrich(page.iter().map(|(series, _)| series), progress[0].change);
-        let routes = ledger.routes(&enriched).map_err(|error| Status::data_loss(error.to_string()))?;
-        for (((_, rows), profile), route) in page.iter().zip(profiles(&enriched)).zip(routes) {
-            ledger.book(route, &derive(rows, profile).steps);
-            if ledger.cells() >= LEDGER_CELLS {
-                drain(&mut ledger);
+    query.read_histories(
+        progress.iter().map(|progress| progress.offset).collect(),
+        &Scope::default(),
+        |mut page| {
+            let enriched = query.join(&mut page, progress[0].change);
+            let routes = ledger.routes(&enriched).map_err(|error| Status::data_loss(error.to_string()))?;
+            for (((_, rows), profile), route) in page.iter().zip(profiles(&enriched)).zip(routes) {
+                ledger.book(route, &derive(rows, profile).steps);
+                if ledger.cells() >= LEDGER_CELLS {
+                    drain(&mut ledger);
+                }
             }
-        }
-        meters += page.len() as u64;
-    }
+            meters += page.len() as u64;
+            Ok(())
+        },
+    )?;
     drain(&mut ledger);
 
     let mut differences: Vec<_> = counters.iter().filter(|(_, (stored, rebuilt))| stored != rebuilt).collect();
@@ -73,15 +77,15 @@ pub fn verify(query: &Query, repair: bool) -> Result<VerifyResponse, Status> {
 
 /// All totals, at a moment when they are exactly the records before each partition's offset under one dictionary.
 async fn settled_totals(sources: &Sources) -> Result<(Vec<AnalysisProgress>, Vec<(String, i128)>), Status> {
-    let partitions = sources.stream.partitions().await?.len();
+    let partitions = sources.stream.partitions().await?.len() as u32;
     loop {
-        let progress = read_progress(&sources.grid, partitions).await?;
+        let progress = read_progress(&sources.grid, 0..partitions).await?;
         if progress.iter().all(|each| each.pending == 0 && each.outbox == 0 && each.change == progress[0].change)
             && progress[0].change > 0
         {
             let mut scan = sources.grid.scan_counters(&KeyRange::prefix(totals::PREFIX)).await?;
             // The scan's version lies between the two reads.
-            if progress == read_progress(&sources.grid, partitions).await? {
+            if progress == read_progress(&sources.grid, 0..partitions).await? {
                 let mut counters = Vec::new();
                 while let Some(page) = scan.next_page().await? {
                     counters.extend(page);

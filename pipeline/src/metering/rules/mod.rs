@@ -5,6 +5,7 @@
 //! declines whenever `derive` might say anything but "one more step".
 
 mod exceptions;
+mod joins;
 mod levels;
 mod rates;
 mod tail;
@@ -16,6 +17,7 @@ use tallygrid_proto::v1::{MeterPlacement, MeterProfile};
 
 pub use exceptions::Exception;
 use exceptions::Verdict;
+pub use joins::{join, may_join};
 pub use tail::Tail;
 pub use versions::{Standing, standings};
 

@@ -76,7 +76,7 @@ async fn a_total_is_explained_down_to_its_meters_whatever_their_names() -> Resul
 }
 
 #[tokio::test]
-async fn labels_that_differ_in_case_are_one_series_and_one_that_doubles_the_dictionarys_is_flagged() -> Result<()> {
+async fn labels_that_differ_in_case_and_the_one_that_the_dictionary_gives_are_one_register() -> Result<()> {
     let cluster = cluster(1).start().await?;
     let load = async |label: &[&str], rows: &str| {
         let path = file(&cluster, "readings.csv", &format!("{HEADER}\n{rows}"))?;
@@ -89,7 +89,16 @@ async fn labels_that_differ_in_case_are_one_series_and_one_that_doubles_the_dict
     assert_eq!(ask(&cluster, "rollup all day", "quantity,total").await?, ["kWh,3"]);
     assert!(ask(&cluster, "exceptions", "kind").await?.is_empty());
 
-    load(&[], &[first, second].concat()).await?;
-    assert_eq!(ask(&cluster, "exceptions", "kind,size").await?, ["double,3"]);
+    load(&[], &[first, second, "m,2024-03-05T03:00:00Z,17\n"].concat()).await?;
+    load(&["--quantity", "kWh"], "m,2024-03-05T04:00:00Z,19\n").await?;
+    assert_eq!(ask(&cluster, "rollup all day", "quantity,total").await?, ["kWh,9"]);
+    assert_eq!(ask(&cluster, "bill --from 2024-03-05 --to 2024-03-06", "quantity,total").await?, ["kWh,9"]);
+    assert!(ask(&cluster, "exceptions", "kind").await?.is_empty());
+    cluster.run(&["verify"]).await?;
+
+    // The void goes with the labelled readings when the dictionary parts them from the others again.
+    cluster.run(&["loads", "void", "4", "--reason", "wrong file"]).await?;
+    import(&cluster, "meter,quantity\nm,m3").await?;
+    assert_eq!(ask(&cluster, "rollup all day", "quantity,total").await?, ["kWh,3", "m3,7"]);
     Ok(())
 }

@@ -12,6 +12,8 @@ use rocksdb::{DBRawIterator, Options, SstFileWriter};
 
 /// Small, since looking up one series reads a whole block of each segment.
 pub const BLOCK_BYTES: usize = 4096;
+/// Nobody waits for a segment, so its writer lets other threads have the core this often.
+const BLOCKS_PER_TURN: u64 = 32;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Segment {
@@ -36,13 +38,14 @@ pub struct SegmentWriter<'a> {
     /// The key of the open block.
     key: Vec<u8>,
     block: Vec<u8>,
+    blocks: u64,
 }
 
 impl<'a> SegmentWriter<'a> {
     pub fn create(options: &'a Options, path: &Path, number: u64) -> Result<Self> {
         let file = SstFileWriter::create(options);
         file.open(path)?;
-        Ok(Self { file, key: first_key(number).into(), block: Vec::new() })
+        Ok(Self { file, key: first_key(number).into(), block: Vec::new(), blocks: 0 })
     }
 
     pub fn push(&mut self, series: &[u8], rows: &[u8]) -> Result<()> {
@@ -69,6 +72,10 @@ impl<'a> SegmentWriter<'a> {
         if !self.block.is_empty() {
             self.file.put(&self.key, &self.block)?;
             self.block.clear();
+            self.blocks += 1;
+            if self.blocks.is_multiple_of(BLOCKS_PER_TURN) {
+                std::thread::yield_now();
+            }
         }
         Ok(())
     }
