@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import os
 import subprocess
 import tempfile
 import time
@@ -68,6 +69,7 @@ class System:
 
     def load(self, file: Path, readings: int, expected_wh: int) -> Rate:
         """The clock stops when totals and baskets hold every reading."""
+        os.sync()  # a file that was just made would otherwise go to the disk during the load
         start = time.perf_counter()
         self.run("ingest", str(file), "--wait")
         took = time.perf_counter() - start
