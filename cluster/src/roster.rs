@@ -101,7 +101,7 @@ impl Cluster {
     async fn forget(&self, node: u32) -> Result<()> {
         self.end(node, Signal::SIGKILL).await?;
         self.change_faults(|faults| faults.retain(|fault| !fault.nodes().contains(&node)))?;
-        self.change_file(ROSTER_FILE, |roster: &mut Roster| drop(roster.nodes.remove(&node)))
+        self.change_file(ROSTER_FILE, |roster: &mut Roster| _ = roster.nodes.remove(&node))
     }
 
     pub(crate) fn is_leaving(&self, number: u32) -> bool {

@@ -99,7 +99,9 @@ fn whatever_is_changed_groups_span_the_zones_and_no_replica_is_lost_or_comes_bac
                 let spanned: BTreeSet<&str> = placement.voters.iter().map(|id| zones[&number_of(*id)]).collect();
                 assert_eq!(spanned, zones.values().copied().collect());
             }
-            assert_eq!(changed(&next, |again| Ok(again.place())).unwrap().placements, next.placements);
+            let mut again = Catalog { version: next.version + 1, ..next.clone() };
+            again.place();
+            assert_eq!(again.placements, next.placements);
             catalog = next;
         }
     }
