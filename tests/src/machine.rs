@@ -1,8 +1,8 @@
 //! Faults of the machine under a process: its power, its disk and its clock. They need Linux, and no root.
 //!
 //! `kill -9` leaves the page cache intact, so it cannot show a missing fsync. Instead `machine.c` is preloaded into each
-//! process and notes how long each file was when it was last synced, and a power cut truncates the files to that. This
-//! fits RocksDB, which only appends. It does not undo renames, deletions or writes in place.
+//! process and notes how long each file was when it was last synced, and what has been overwritten since. A power cut
+//! puts that back and truncates the file. It does not undo renames or deletions.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -58,6 +58,7 @@ impl Machine {
             let status = file.metadata()?;
             let born = status.created().context("this file system keeps no birth times")?.duration_since(UNIX_EPOCH)?;
             let note = format!("synced/{}-{}-{}", status.ino(), born.as_secs(), born.subsec_nanos());
+            lost += undo_writes(&file, &self.folder.join(format!("{note}.undo")), random)?;
             let synced = fs::metadata(self.folder.join(note)).map_or(0, |note| note.len());
             if synced < status.len() {
                 let kept = if random.u8(..4) == 0 { random.u64(synced..status.len()) } else { synced };
@@ -99,6 +100,33 @@ impl Machine {
     }
 }
 
+/// Puts back what a file's unsynced writes replaced, latest first, and now and then only for the later ones.
+fn undo_writes(file: &File, note: &Path, random: &mut Rng) -> Result<u64> {
+    let Ok(records) = fs::read(note) else { return Ok(0) };
+    let (mut rest, mut replaced) = (&records[..], Vec::new());
+    // The last record may be cut short, and its write was then never made.
+    while let Some(([offset, length], after)) =
+        rest.split_first_chunk::<16>().map(|(head, after)| (numbers(head), after))
+        && let Some((bytes, after)) = after.split_at_checked(length as usize)
+    {
+        replaced.push((offset, bytes));
+        rest = after;
+    }
+    let kept = if random.u8(..4) == 0 { random.usize(..=replaced.len()) } else { 0 };
+    let (length, mut lost) = (file.metadata()?.len(), 0);
+    for (offset, bytes) in replaced[kept..].iter().rev().filter(|(offset, bytes)| offset + bytes.len() as u64 <= length)
+    {
+        file.write_all_at(bytes, *offset)?;
+        lost += bytes.len() as u64;
+    }
+    fs::remove_file(note)?;
+    Ok(lost)
+}
+
+fn numbers(head: &[u8; 16]) -> [u64; 2] {
+    std::array::from_fn(|at| u64::from_ne_bytes(head.as_chunks().0[at]))
+}
+
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder).into_iter().flatten() {
@@ -136,6 +164,18 @@ mod tests {
         run("printf safe >data/a && sync data/a && printf x >>data/a && mv data/a data/b && printf y >data/c").unwrap();
         assert_eq!(machine.lose_unsynced(&mut Rng::with_seed(1)).unwrap(), 2);
         assert_eq!(run("cat data/b data/c").unwrap(), "safe");
+    }
+
+    #[test]
+    fn a_power_cut_undoes_what_was_overwritten_since_the_last_sync() {
+        let folder = tempfile::tempdir().unwrap();
+        let (machine, run) = machine(folder.path());
+        let overwrite = |text, at| format!("printf {text} | dd of=data/a conv=notrunc bs=2 seek={at}");
+        let [synced, first, second] = [overwrite("SA", 0), overwrite("xx", 1), overwrite("yyzz", 1)];
+        run(&format!("printf safe >data/a && {synced} && sync data/a && {first} && {second}")).unwrap();
+        assert_eq!(run("cat data/a").unwrap(), "SAyyzz");
+        machine.lose_unsynced(&mut Rng::with_seed(1)).unwrap();
+        assert_eq!(run("cat data/a").unwrap(), "SAfe");
     }
 
     #[test]

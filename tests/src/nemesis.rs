@@ -22,6 +22,8 @@ const REMEDY: &str = "--replace";
 const LONG_PAUSE: Duration = Duration::from_secs(6);
 /// How long to wait for the load to push the log past a node that is down.
 const PURGE_PATIENCE: Duration = Duration::from_secs(5);
+/// Longer than a node keeps trying to commit a batch.
+const NODE_PATIENCE: Duration = Duration::from_secs(3);
 const MOMENT: Duration = Duration::from_millis(300);
 /// How far a cluster grows before it shrinks again.
 pub const EXTRA_NODES: u32 = 2;
@@ -278,11 +280,13 @@ impl<'a> Nemesis<'a> {
     /// a random moment would hardly ever find it so.
     async fn pause_with_work_in_hand(&mut self, service: u32) -> Result<()> {
         self.cluster.pause(service).await?;
-        sleep(MOMENT).await; // records reach its socket
-        self.inject(self.cluster.nodes().into_iter().map(Fault::CutClients)).await?;
+        sleep(MOMENT).await; // records gather
+        self.inject([Fault::Partition(self.cluster.nodes().into_iter().map(|node| vec![node]).collect())]).await?;
+        sleep(3 * MOMENT).await; // the leaders' leases end, so none takes a write
         self.cluster.resume(service).await?;
-        sleep(MOMENT).await; // it books them, and cannot commit
+        sleep(3 * MOMENT).await; // it fetches the records, which takes no quorum, books them, and cannot commit
         self.inject([Fault::Pause(service)]).await?;
+        sleep(NODE_PATIENCE).await;
         self.cluster.mend_network().await
     }
 
