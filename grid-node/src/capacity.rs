@@ -15,6 +15,8 @@ pub struct Capacity {
     pub(crate) watches: Slots,
     pub(crate) scans: Slots,
     pub(crate) reads: Slots,
+    /// The reads that are made for batches, which wait their turn so as to leave room for others.
+    pub(crate) observations: Slots,
     pub(crate) read_bytes: Slots,
     pub(crate) commit_streams: Slots,
     /// Callers whose batches wait for room in a keyspace's queue.
@@ -31,6 +33,7 @@ impl Capacity {
             watches: Slots::new(1024, "watches", Reason::TooManyWatches),
             scans: Slots::new(128, "scans", Reason::TooManyReads),
             reads: Slots::new(4096, "reads", Reason::TooManyReads),
+            observations: Slots::new(1024, "reads for conditions", Reason::Overloaded),
             read_bytes: Slots::new(256 << 20, "bytes of reads", Reason::TooManyReads),
             commit_streams: Slots::new(1024, "commit streams", Reason::Overloaded),
             waiting_commits: Slots::new(32, "callers that wait to commit", Reason::Overloaded),

@@ -6,8 +6,8 @@ pub const VALUE_BYTES: usize = 1 << 20;
 pub const BATCH_BYTES: usize = 8 << 20;
 /// The conditions and returned counters of one batch, together.
 pub const BATCH_PROBES: usize = 1024;
-/// The batches in one message of a commit stream.
-pub const MESSAGE_BATCHES: usize = 65_536;
+/// The batches in one message of a commit stream, and those unanswered on it. Well inside a session's window.
+pub const MESSAGE_BATCHES: usize = 32_768;
 /// One message to the grid's or the streams' service.
 pub const REQUEST_BYTES: usize = 16 << 20;
 /// Appends to a stream are turned away while a partition holds this much of it.

@@ -8,7 +8,7 @@ from system import running
 from wide import memory
 
 LEAST_SHARE_OF_PEAK = 0.7
-# Few streams are slowed by flow control. Past 32 waiting at once, the node refuses them.
+# Up to 32 streams are slowed for a second before they are refused. Further ones are refused at once.
 STREAMS = (16, 256)
 
 

@@ -4,19 +4,22 @@
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use axum::body::Bytes;
 use futures::future::{self, BoxFuture};
 use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt};
-use http::{HeaderMap, Request, Response};
+use http::{Extensions, HeaderMap, Request, Response};
 use http_body::Frame;
 use parking_lot::Mutex;
 use tallygrid_proto::limits::REQUEST_BYTES;
 use tallygrid_proto::slots::{Slots, Taken};
 use tallygrid_proto::v1::Reason;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::Service;
@@ -29,14 +32,18 @@ const INCOMING_BYTES: u32 = 256 << 20;
 const OUTGOING_BYTES: u32 = 256 << 20;
 /// This much of a message is bounded by the number of calls, so that large ones cannot crowd out small ones.
 const FREE_BYTES: usize = 16 << 10;
+/// A message that holds room must get through in this time, or its connection is closed. Nothing else would make HTTP/2
+/// let go of it.
+const STALL: Duration = Duration::from_secs(60);
 /// A flag and a length, before each gRPC message.
 const PREFIX_BYTES: usize = 5;
 
 const SERVICES: &str = "/tallygrid.v1.";
 /// Decoding can multiply a message's size, so theirs have a limit that is checked before it.
 const GRID_SERVICES: [&str; 2] = ["GridService/", "StreamService/"];
-/// Not watches, which are bounded by their number, so that stalled ones take nothing from readers.
 const LARGE_ANSWERS: [&str; 3] = ["GridService/Read", "GridService/Scan", "StreamService/Fetch"];
+/// Watches have room of their own, so that stalled ones take nothing from readers.
+const WATCH: &str = "GridService/Watch";
 
 #[derive(Clone)]
 pub struct Throttle {
@@ -44,6 +51,7 @@ pub struct Throttle {
     calls: Slots,
     incoming: Slots,
     outgoing: Slots,
+    watched: Slots,
 }
 
 impl Throttle {
@@ -53,6 +61,7 @@ impl Throttle {
             calls: Slots::new(CALLS, "open calls", Reason::Overloaded),
             incoming: Slots::new(INCOMING_BYTES, "bytes of requests", Reason::Overloaded),
             outgoing: Slots::new(OUTGOING_BYTES, "bytes of unread answers", Reason::TooManyReads),
+            watched: Slots::new(OUTGOING_BYTES, "bytes of unread changes", Reason::TooManyWatches),
         }
     }
 
@@ -65,13 +74,18 @@ impl Throttle {
             Err(refusal) => return future::ok(refusal.into_http()).boxed(),
         };
         let is_grid = GRID_SERVICES.iter().any(|service| method.starts_with(service));
-        let outgoing = LARGE_ANSWERS.contains(&method).then(|| self.outgoing.clone());
+        let is_watch = method == WATCH;
+        let room =
+            if is_watch { Some(&self.watched) } else { LARGE_ANSWERS.contains(&method).then_some(&self.outgoing) };
+        let (room, line) = (room.cloned(), request.extensions().get::<Line>().cloned().unwrap_or_default());
         let in_hand = Arc::default();
         let meter = Meter::new(self.incoming.clone(), if is_grid { REQUEST_BYTES } else { usize::MAX }, &in_hand);
-        let response = self.routes.call(request.map(|body| Body::new(Incoming { body, meter })));
+        let response = self
+            .routes
+            .call(request.map(|body| Body::new(Incoming { body, meter, line: line.clone(), deadline: None })));
         let counted = move |response: Response<Body>| {
             drop(in_hand);
-            response.map(|body| Body::new(Outgoing { body, room: outgoing, _call: call }))
+            response.map(|body| Body::new(Outgoing { body, room, is_watch, line, _call: call }))
         };
         response.map_ok(counted).boxed()
     }
@@ -82,6 +96,8 @@ impl Throttle {
 struct Meter {
     room: Slots,
     longest: usize,
+    /// How many have arrived whole.
+    messages: u64,
     prefix: Vec<u8>,
     arrived: usize,
     taken: Vec<Taken>,
@@ -91,7 +107,15 @@ struct Meter {
 
 impl Meter {
     fn new(room: Slots, longest: usize, in_hand: &Arc<Mutex<Vec<Taken>>>) -> Self {
-        Self { room, longest, prefix: Vec::new(), arrived: 0, taken: Vec::new(), in_hand: Arc::downgrade(in_hand) }
+        Self {
+            room,
+            longest,
+            messages: 0,
+            prefix: Vec::new(),
+            arrived: 0,
+            taken: Vec::new(),
+            in_hand: Arc::downgrade(in_hand),
+        }
     }
 
     fn count(&mut self, mut data: &[u8]) -> Result<(), Status> {
@@ -119,7 +143,7 @@ impl Meter {
                     *in_hand.lock() = taken;
                 }
                 self.prefix.clear();
-                self.arrived = 0;
+                (self.messages, self.arrived) = (self.messages + 1, 0);
             }
         }
         Ok(())
@@ -131,6 +155,9 @@ type Polled = Poll<Option<Result<Frame<Bytes>, Status>>>;
 struct Incoming {
     body: Body,
     meter: Meter,
+    line: Line,
+    /// With the number of the message that it is for.
+    deadline: Option<(u64, Deadline)>,
 }
 
 impl http_body::Body for Incoming {
@@ -140,6 +167,10 @@ impl http_body::Body for Incoming {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Polled {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context)?);
         frame.as_ref().and_then(Frame::data_ref).map_or(Ok(()), |data| self.meter.count(data))?;
+        let holding = (!self.meter.taken.is_empty()).then_some(self.meter.messages);
+        if holding != self.deadline.as_ref().map(|(message, _)| *message) {
+            self.deadline = holding.map(|message| (message, self.line.close_after(STALL)));
+        }
         Poll::Ready(frame.map(Ok))
     }
 }
@@ -147,6 +178,9 @@ impl http_body::Body for Incoming {
 struct Outgoing {
     body: Body,
     room: Option<Slots>,
+    /// Its small responses are timed too, since it holds a slot for as long as it lasts.
+    is_watch: bool,
+    line: Line,
     _call: Taken,
 }
 
@@ -154,6 +188,7 @@ struct Outgoing {
 struct Unsent {
     data: Bytes,
     _room: Taken,
+    _deadline: Deadline,
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -169,9 +204,11 @@ impl http_body::Body for Outgoing {
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Polled {
         let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(context)?) else { return Poll::Ready(None) };
         let length = frame.data_ref().map_or(0, Bytes::len);
-        Poll::Ready(Some(Ok(match self.room.as_ref().filter(|_| length > FREE_BYTES).map(|room| room.take(length)) {
+        let room = self.room.as_ref().filter(|_| length > FREE_BYTES || self.is_watch);
+        Poll::Ready(Some(Ok(match room.map(|room| room.take(length.saturating_sub(FREE_BYTES))) {
             None => frame,
-            Some(Ok(_room)) => frame.map_data(|data| Bytes::from_owner(Unsent { data, _room })),
+            Some(Ok(_room)) => frame
+                .map_data(|data| Bytes::from_owner(Unsent { data, _room, _deadline: self.line.close_after(STALL) })),
             Some(Err(refusal)) => {
                 let mut trailers = HeaderMap::new();
                 refusal.add_header(&mut trailers)?;
@@ -189,24 +226,60 @@ impl http_body::Body for Outgoing {
 /// Closes each new connection while there are too many.
 pub fn connections<C>(accepted: impl Stream<Item = io::Result<C>>) -> impl Stream<Item = io::Result<Counted<C>>> {
     let slots = Slots::new(CONNECTIONS, "connections", Reason::Overloaded);
-    accepted.try_filter_map(move |connection| future::ok(slots.try_take(1).map(|_slot| Counted { connection, _slot })))
+    accepted.try_filter_map(move |connection| {
+        future::ok(slots.try_take(1).map(|_slot| Counted { connection, line: Line::default(), _slot }))
+    })
+}
+
+/// A call's way to close its connection. That shows at the next read, which keepalives bring about.
+#[derive(Clone, Default)]
+struct Line {
+    is_closed: Arc<AtomicBool>,
+}
+
+/// Called off when it is dropped.
+type Deadline = AbortOnDropHandle<()>;
+
+impl Line {
+    fn close_after(&self, time: Duration) -> Deadline {
+        let is_closed = self.is_closed.clone();
+        AbortOnDropHandle::new(tokio::spawn(tokio::time::sleep(time).map(move |()| is_closed.store(true, Relaxed))))
+    }
+}
+
+/// A connection's own facts and its [`Line`], since tonic gives each request only one thing from its connection.
+#[derive(Clone)]
+pub struct Packed(Extensions);
+
+/// Puts what is known of a request's connection where others look for it.
+pub fn unpack(extensions: &mut Extensions) {
+    if let Some(Packed(both)) = extensions.remove() {
+        extensions.extend(both);
+    }
 }
 
 pub struct Counted<C> {
     connection: C,
+    line: Line,
     _slot: Taken,
 }
 
 impl<C: Connected> Connected for Counted<C> {
-    type ConnectInfo = C::ConnectInfo;
+    type ConnectInfo = Packed;
 
-    fn connect_info(&self) -> C::ConnectInfo {
-        self.connection.connect_info()
+    fn connect_info(&self) -> Packed {
+        let mut both = Extensions::new();
+        both.insert(self.connection.connect_info());
+        both.insert(self.line.clone());
+        Packed(both)
     }
 }
 
 impl<C: AsyncRead + Unpin> AsyncRead for Counted<C> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        if self.line.is_closed.load(Relaxed) {
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, "a message has stalled")));
+        }
         Pin::new(&mut self.connection).poll_read(context, buffer)
     }
 }
@@ -240,6 +313,7 @@ impl<C: AsyncWrite + Unpin> AsyncWrite for Counted<C> {
 #[cfg(test)]
 mod tests {
     use futures::{StreamExt, stream};
+    use tokio::io::AsyncReadExt;
 
     use super::*;
 
@@ -267,6 +341,17 @@ mod tests {
             let too_long = meter.count(&message(2 * FREE_BYTES + 1)[..PREFIX_BYTES]);
             assert_eq!(Reason::of(&too_long.unwrap_err()), Reason::RequestTooLarge);
         }
+    }
+
+    #[tokio::test]
+    async fn a_connection_ends_at_a_deadline_that_was_not_called_off() {
+        let mut accepted = connections(stream::iter([Ok(tokio::io::repeat(7))]));
+        let mut connection = accepted.next().await.unwrap().unwrap();
+        drop(connection.line.close_after(Duration::ZERO));
+        Line::default().close_after(Duration::ZERO).await.unwrap();
+        assert_eq!(connection.read_u8().await.unwrap(), 7);
+        connection.line.close_after(Duration::ZERO).await.unwrap();
+        assert!(connection.read_u8().await.is_err());
     }
 
     #[tokio::test]

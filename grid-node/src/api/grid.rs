@@ -19,6 +19,7 @@ use tonic::{Code, Request, Response, Status, Streaming};
 use tracing::Instrument;
 
 use super::Api;
+use crate::grid::Waited;
 
 /// Further messages of one stream wait in the network, as they do once `MESSAGE_BATCHES` batches are unanswered.
 const MESSAGES_AT_ONCE: usize = 1024;
@@ -45,7 +46,7 @@ impl GridService for Api {
         let span = tracing::debug_span!("commit", session = request.session, sequence = request.sequence);
         let batch = vec![request.encode_to_vec().into()];
         drop(request);
-        let decided = grid.submit(batch).await?;
+        let decided = grid.submit(batch, &mut Waited::default()).await?;
         let outcome = decided.instrument(span.clone()).await.pop();
         let outcome = outcome.ok_or_else(|| Status::internal("the sequencer gave no verdict"))?;
         tracing::debug!(parent: &span, version = outcome.version, code = outcome.code, outcome.reason, "decided");
@@ -67,6 +68,7 @@ impl GridService for Api {
         // When it ends, so does the request, and what the network still holds of that is thrown away.
         let submitting = AbortOnDropHandle::new(tokio::spawn(async move {
             let unanswered = Slots::new(MESSAGE_BATCHES as u32, "unanswered batches on a stream", Reason::Overloaded);
+            let mut waited = Waited::default();
             while let Some(EncodedBatches { batches }) = messages.message().await? {
                 let turn = async {
                     (unanswered.wait_for(batches.len().min(MESSAGE_BATCHES)).await, submitted.reserve().await)
@@ -74,7 +76,7 @@ impl GridService for Api {
                 let Ok((counted, Ok(place))) = timeout(ANSWER_WAIT, turn).await else {
                     return Err(unanswered.refusal());
                 };
-                place.send((submitter.submit(batches).await?, counted));
+                place.send((submitter.submit(batches, &mut waited).await?, counted));
             }
             Ok(())
         }));

@@ -45,6 +45,11 @@ const ENTRIES_IN_FLIGHT: usize = 4;
 /// The batches of one submission whose keys are being read at once.
 const OBSERVED_AT_ONCE: usize = 512;
 
+/// How long a caller has waited for room since it last found some at once. One that keeps waiting is refused, since what
+/// it sends meanwhile piles up in its connection, and would be answered too late to be of use.
+#[derive(Default)]
+pub struct Waited(Duration);
+
 pub struct Queue {
     fresh: mpsc::Sender<Submission>,
     /// These go first, since an observation is of no use once it has fallen out of the commit log.
@@ -112,8 +117,12 @@ struct Entry {
 impl Grid {
     /// Queues encoded `CommitRequest`s, all or none, and returns the wait for their outcomes. A batch whose outcome is
     /// a transient error may still commit.
-    pub async fn submit(&self, batches: Vec<Bytes>) -> Result<impl Future<Output = Vec<Outcome>> + use<>, Status> {
-        let mut room = self.room_for(&batches).await?;
+    pub async fn submit(
+        &self,
+        batches: Vec<Bytes>,
+        waited: &mut Waited,
+    ) -> Result<impl Future<Output = Vec<Outcome>> + use<>, Status> {
+        let mut room = self.room_for(&batches, waited).await?;
         let (mut batches, mut parts) = (batches.into_iter().peekable(), Vec::new());
         while let Some(first) = batches.next() {
             let (reply, decided) = oneshot::channel();
@@ -142,7 +151,7 @@ impl Grid {
         })
     }
 
-    async fn room_for(&self, batches: &[Bytes]) -> Result<Taken, Status> {
+    async fn room_for(&self, batches: &[Bytes], waited: &mut Waited) -> Result<Taken, Status> {
         let bytes: usize = batches.iter().map(Bytes::len).sum();
         if batches.len() > MESSAGE_BATCHES || bytes > REQUEST_BYTES {
             return Err(Reason::RequestTooLarge
@@ -151,10 +160,13 @@ impl Grid {
         let (room, wanted) =
             (&self.commits.room, MESSAGE_OVERHEAD_BYTES + bytes + batches.len() * BATCH_OVERHEAD_BYTES);
         if let Some(taken) = room.try_take(wanted) {
+            *waited = Waited::default();
             return Ok(taken);
         }
-        let _place = self.capacity.waiting_commits.take(1)?;
-        timeout(ROOM_WAIT, room.wait_for(wanted)).await.map_err(|_| room.refusal())
+        let (_place, started) = (self.capacity.waiting_commits.take(1)?, Instant::now());
+        let taken = timeout(ROOM_WAIT.saturating_sub(waited.0), room.wait_for(wanted)).await;
+        waited.0 += started.elapsed();
+        taken.map_err(|_| room.refusal())
     }
 
     pub async fn open_session(&self) -> Result<u64, Status> {
@@ -245,9 +257,12 @@ impl Grid {
         unanswered
     }
 
-    /// Settles the batches that need observations, and answers their submission. Those that run out of time keep the
-    /// outcome that says to send them again.
+    /// Settles the batches that need observations, and answers their submission. Those that run out of time may still
+    /// commit.
     async fn observe(self: Arc<Self>, submission: Submission, mut decided: Decided) {
+        let unknown =
+            Outcome::from(Err(Status::unavailable("a batch's conditions or totals were not settled in time")));
+        decided.unobserved.iter().for_each(|at| decided.outcomes[*at] = unknown.clone());
         let commit = |at: usize| self.commit_observed(&submission.batches[at]).map(move |outcome| (at, outcome));
         let settle = stream::iter(std::mem::take(&mut decided.unobserved))
             .map(commit)
@@ -265,7 +280,10 @@ impl Grid {
         let mut batch = Batch::default();
         batch.read(encoded).ok_or_else(|| Status::internal("the sequencer admitted an unreadable batch"))?;
         loop {
-            let observation = match self.read(batch.keys_to_observe()).await {
+            let turn = self.capacity.observations.wait_for(1).await;
+            let found = self.read(batch.keys_to_observe()).await;
+            drop(turn);
+            let observation = match found {
                 Ok(found) => batch.observation(&found),
                 Err(status) if Reason::of(&status) == Reason::AnswerTooLarge => {
                     Some(Observation { is_too_large: true, ..Observation::default() })

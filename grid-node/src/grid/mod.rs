@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 pub use chores::unix_ms;
+pub use commit::Waited;
 pub use watch::WATCH_STEP_TIME;
 
 use crate::Capacity;

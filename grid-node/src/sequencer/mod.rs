@@ -97,7 +97,10 @@ impl Sequencer {
                 if let Some(refusal) = recent.check(&batch, floor, version) {
                     return refusal;
                 }
-                let growing = batch.steps.iter().filter(|step| matches!(step.action, Action::Put(_) | Action::Add(_)));
+                let growing = batch.steps.iter().filter(|step| match step.action {
+                    Action::Expire(expiry) => expiry.deadline(unix_ms) > unix_ms,
+                    action => matches!(action, Action::Put(_) | Action::Add(_)),
+                });
                 if out_of_memory != 0 && growing.fold(0, shard_set) & out_of_memory != 0 {
                     return Verdict::MemoryFull;
                 }

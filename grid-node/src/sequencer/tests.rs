@@ -258,8 +258,10 @@ impl World {
         {
             let (batch, recorded) = &mut self.sent[at];
             let model = self.models.last().unwrap();
-            let mut grown = batch.puts.iter().map(|put| &put.key).chain(batch.increments.iter().map(|add| &add.key));
-            let is_out_of_memory = grown.any(|key| self.full.0 >> shard_holding(key) & 1 == 1);
+            let is_ahead = |expiry: &&Expiry| expiry.after_ms.map_or(expiry.at_unix_ms > self.unix_ms, |ms| ms > 0);
+            let timed = batch.expiries.iter().filter(is_ahead).map(|expiry| &expiry.key);
+            let grown = batch.puts.iter().map(|put| &put.key).chain(batch.increments.iter().map(|add| &add.key));
+            let is_out_of_memory = grown.chain(timed).any(|key| self.full.0 >> shard_holding(key) & 1 == 1);
             let kind = match verdict {
                 _ if recorded.is_some() => (*recorded == Some(verdict)).then_some("repeat"),
                 Verdict::Done(version) => {
