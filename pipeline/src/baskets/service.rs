@@ -20,11 +20,12 @@ use super::ledger::has_passed;
 use super::rows::Rows;
 use super::servers::Servers;
 use super::upkeep::consumer;
-use super::writer::{Writer, unavailable};
+use super::writer::Writer;
 use super::{changes, config};
 use crate::metering::catalog::Catalog;
 use crate::metering::dictionary::METER;
 use crate::metering::record::STREAM;
+use crate::store::unavailable;
 
 type Answer<T> = Result<Response<T>, Status>;
 

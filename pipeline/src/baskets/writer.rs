@@ -20,6 +20,7 @@ use super::rows::Rows;
 use super::stores::Store;
 use super::transfer;
 use crate::runtime::Stage;
+use crate::store::unavailable;
 
 /// A store is synced once it has taken this much of one partition, which is half of what that can hold,
 const SYNC_BYTES: u64 = 128 << 20;
@@ -271,8 +272,4 @@ impl Session {
 
 fn meets(ledger: &BasketLedger, demand: &BasketDemand) -> bool {
     ledger.config_version >= demand.config_version && has_passed(&ledger.offsets, &demand.to)
-}
-
-pub fn unavailable(error: anyhow::Error) -> Status {
-    Status::unavailable(format!("{error:#}"))
 }

@@ -10,9 +10,7 @@ use jiff::civil::Time;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Span, Timestamp};
 
-use super::time::DAY;
-
-const HOUR: i64 = 3600;
+use crate::metering::calendar::{DAY, HOUR};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Length {

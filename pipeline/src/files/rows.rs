@@ -10,14 +10,11 @@ use super::names::{self, shown, tidy};
 use super::options::{Interval, ReadingOptions, Stamp};
 use super::spelling::Spelling;
 use super::split::Row;
-use super::time::{DAY, Written};
+use super::time::Written;
 use super::zone::{Clock, NO_ZONE, RepeatedHours, Shown, Stamped};
+use crate::metering::calendar::{DAY, EARLIEST};
+use crate::metering::catalog::QUANTITIES;
 use crate::metering::names::{QUANTITY_BYTES, check_label, hash_meter};
-
-/// 1900-01-01.
-const EARLIEST: i64 = -2_208_988_800;
-/// As many as the system keeps apart.
-const MOST_QUANTITIES: usize = 4096;
 
 pub struct Reading<'a> {
     pub line: u64,
@@ -240,8 +237,8 @@ impl Quantities {
         let parts = [self.given.as_deref(), columns.values[value].1.as_deref(), Some(&*named)];
         let label = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(" ");
         check_label("quantity", &label, QUANTITY_BYTES)?;
-        if self.numbers[value].len() == MOST_QUANTITIES {
-            return Err(format!("the file names over {MOST_QUANTITIES} quantities: give --quantity"));
+        if self.numbers[value].len() == QUANTITIES {
+            return Err(format!("the file names over {QUANTITIES} quantities: give --quantity"));
         }
         let number = self.labels.iter().position(|known| known.eq_ignore_ascii_case(&label)).unwrap_or_else(|| {
             self.labels

@@ -7,9 +7,9 @@ use jiff::fmt::strtime::BrokenDownTime;
 use jiff::tz::Offset;
 
 use super::choice::{Choice, Fault};
+use crate::metering::calendar::DAY;
 use crate::metering::decimal;
 
-pub const DAY: i64 = 86_400;
 const DAY_FIRST: usize = 0;
 const MONTH_FIRST: usize = 1;
 const MONTHS: [&str; 12] = [
@@ -149,7 +149,7 @@ fn date(year: i64, month: i64, day: i64) -> Result<i64, Fault> {
     local_seconds(date.into()).ok_or(NO_SUCH_TIME)
 }
 
-pub fn local_seconds(clock: DateTime) -> Option<i64> {
+fn local_seconds(clock: DateTime) -> Option<i64> {
     Some(Offset::UTC.to_timestamp(clock).ok()?.as_second())
 }
 

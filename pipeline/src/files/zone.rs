@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use jiff::Timestamp;
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 
-use super::time::DAY;
+use crate::metering::calendar::DAY;
 
 pub const NO_ZONE: &str = "is a local time, and the server is not configured with a zone: give --timezone";
 /// Days whose offset is remembered. A file that jumps about among more of them is only slower.

@@ -17,7 +17,7 @@ use super::stored;
 
 pub const PREFIX: &str = "metering/changes/";
 const WINDOWS: usize = 16;
-const QUANTITIES: usize = 4096;
+pub const QUANTITIES: usize = 4096;
 
 pub struct Catalog {
     grid: Client,

@@ -15,7 +15,7 @@
 
 mod analysis;
 pub(crate) mod backup;
-mod calendar;
+pub(crate) mod calendar;
 pub(crate) mod catalog;
 pub mod decimal;
 pub(crate) mod dictionary;
@@ -47,6 +47,7 @@ use tonic::Code;
 use tonic::service::RoutesBuilder;
 use tonic::service::interceptor::InterceptedService;
 
+pub use dictionary::{ALL, METER};
 pub use settings::Settings;
 
 use crate::baskets::Reader;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-pub const METER_BYTES: usize = 512;
+const METER_BYTES: usize = 512;
 /// This and the next two apply to the [`escape`]d name, and together keep every key within the grid's limit.
 pub const MEMBER_BYTES: usize = 512;
 pub const QUANTITY_BYTES: usize = 255;

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use rocksdb::{DBCompressionType, DBRecoveryMode, LogLevel, Options};
+use tonic::Status;
 
 pub use clickhouse::{ClickHouse, ClickHouseUrl};
 pub use login::holds_password;
@@ -78,6 +79,11 @@ pub fn rocksdb_options() -> Options {
     options.set_log_level(LogLevel::Warn);
     options.set_keep_log_file_num(2);
     options
+}
+
+/// Tells a caller of a failure, with all its causes, as one that is worth trying again.
+pub(crate) fn unavailable(error: anyhow::Error) -> Status {
+    Status::unavailable(format!("{error:#}"))
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use super::consumer::Consumer;
 use super::intake::Intake;
 use super::store::{Rows, Store};
 use crate::runtime::{Restore, Runtime};
+use crate::store::unavailable;
 
 const PAGE_ROWS: u32 = 1000;
 /// Under the 4 MiB that a gRPC client takes by default.
@@ -127,8 +128,4 @@ fn page<T: Message>(rows: Vec<T>) -> Vec<T> {
         bytes <= PAGE_BYTES
     };
     rows.into_iter().take_while(fits).collect()
-}
-
-fn unavailable(error: anyhow::Error) -> Status {
-    Status::unavailable(format!("{error:#}"))
 }
