@@ -7,24 +7,23 @@ mod cluster;
 mod connect;
 mod console;
 mod demo;
+mod examples;
 mod exit;
-mod keyspaces;
-mod kv;
+mod grid;
 mod logs;
 mod metering;
-mod nodes;
 mod output;
 mod security;
 mod serve;
 mod stats;
 mod status;
-mod streams;
 mod tweets;
 
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use grid::{keyspaces, kv, nodes, streams};
 use output::{Format, Rows};
 
 #[global_allocator]
@@ -131,16 +130,21 @@ impl Command {
     }
 }
 
+fn command_line() -> clap::Command {
+    examples::add(Cli::command(), "")
+}
+
 fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
     // Into memory first, since the generator panics if a write fails.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut <Cli as clap::CommandFactory>::command(), "tallygrid", &mut script);
+    clap_complete::generate(shell, &mut command_line(), "tallygrid", &mut script);
     std::io::Write::write_all(&mut std::io::stdout(), &script).map_err(output::output_error)
 }
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let Cli { command, global, logs } = Cli::parse();
+    let Cli { command, global, logs } =
+        Cli::from_arg_matches(&command_line().get_matches()).unwrap_or_else(|error| error.exit());
     let is_server = matches!(command, Command::Serve(_));
     logs.install(is_server);
     let code = exit::report(command.run(&global).await);
@@ -153,8 +157,6 @@ async fn main() -> ExitCode {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]
