@@ -4,10 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use tallygrid_pipeline::backup::{self, Backup, Contents};
 
 use crate::Global;
 use crate::serve::stop_requests;
+
+/// The name of a backup whose path is only a folder.
+const FILE_IN_FOLDER: &str = "tallygrid.backup";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -15,7 +19,8 @@ pub enum Command {
     #[command(after_help = "It covers every keyspace, unless --keyspace names one.\n\n\
                             Example:\n  tallygrid backup monday.backup")]
     Backup {
-        /// The file to write. An earlier backup there is replaced once the new one is whole
+        /// The file to write, or a folder for tallygrid.backup. An earlier backup is replaced once the new one is whole
+        #[arg(value_parser = PathBufValueParser::new().map(file_at))]
         path: PathBuf,
     },
     /// Restore a backup into a running, empty system of any size
@@ -24,11 +29,17 @@ pub enum Command {
                             Examples:\n  tallygrid restore monday.backup --check\n  tallygrid restore monday.backup"
     )]
     Restore {
+        /// The backup, or a folder that has tallygrid.backup
+        #[arg(value_parser = PathBufValueParser::new().map(file_at))]
         path: PathBuf,
         /// Only check the file and say what it holds; this needs no server
         #[arg(long)]
         check: bool,
     },
+}
+
+fn file_at(path: PathBuf) -> PathBuf {
+    if path.is_dir() { path.join(FILE_IN_FOLDER) } else { path }
 }
 
 pub async fn run(command: Command, global: &Global) -> Result<()> {

@@ -22,9 +22,12 @@ const CALLS_IN_FLIGHT: usize = 32;
 pub struct Holds<'a> {
     grid: &'a Client,
     consumer: String,
-    /// By stream and partition, with the extent from when it was first held.
-    held: Mutex<BTreeMap<(String, u32), (Arc<Partition>, DescribeResponse)>>,
+    /// By stream and partition.
+    held: Mutex<BTreeMap<(String, u32), Held>>,
 }
+
+/// A partition, and its extent from when it was first held.
+type Held = (Arc<Partition>, DescribeResponse);
 
 impl<'a> Holds<'a> {
     pub fn new(grid: &'a Client) -> Self {

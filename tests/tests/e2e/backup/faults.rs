@@ -14,7 +14,8 @@ async fn a_bad_file_or_an_unfit_system_is_refused_before_anything_changes() -> R
     let source = system(1, "timezone = 'Europe/Madrid'").start().await?;
     ingest(&source, &readings(0..METERS, 0..30)).await?;
     assert_refused(&source, &["backup", &path(&source, "readings.csv")], "exists and is not a backup").await;
-    assert_refused(&source, &["backup", &path(&source, "")], "is not a regular file").await;
+    source.run(&["backup", &path(&source, "")]).await?;
+    source.run(&["restore", &path(&source, "tallygrid.backup"), "--check"]).await?;
     back_up(&source).await?;
     let backup = back_up(&source).await?;
     assert_eq!(fs::metadata(&backup)?.permissions().mode() & 0o777, 0o600);
