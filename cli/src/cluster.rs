@@ -12,6 +12,7 @@ use tallygrid_proto::v1::{Replica, StatusResponse};
 
 use crate::Global;
 use crate::connect::DEFAULT_ADDRESS;
+use crate::grid::nodes;
 use crate::output::Cell;
 use crate::serve::{Config, stop_requests};
 
@@ -206,7 +207,7 @@ async fn apply(change: Change, cluster: &Cluster) -> Result<()> {
 
 async fn remove(cluster: &Cluster, node: u32) -> Result<()> {
     cluster.expect_to_leave(node, true)?;
-    if let Err(error) = crate::nodes::remove(&cluster.client(), &[], node).await {
+    if let Err(error) = nodes::remove(&cluster.client(), &[], node).await {
         return cluster.expect_to_leave(node, false).and(Err(error));
     }
     cluster.wait_for_moves().await

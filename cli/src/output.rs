@@ -81,6 +81,11 @@ macro_rules! integer_cells {
 }
 integer_cells!(u32, u64, usize, i64, i128);
 
+/// A value that is not UTF-8 is shown with its other bytes escaped.
+pub fn shown(value: &[u8]) -> Cell<'_> {
+    str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string().into(), Cell::from)
+}
+
 /// Whoever was reading the output has had enough, as `head` does. The command ends quietly.
 #[derive(Debug)]
 pub struct ClosedPipe;

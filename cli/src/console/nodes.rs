@@ -6,10 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use serde_json::{Value, json};
-use tallygrid_proto::v1::{Member, MemberState, Replica, StatusResponse};
+use tallygrid_proto::v1::{Member, Replica, StatusResponse};
 
 use super::View;
 use super::reach::{Reach, promptly};
+use crate::grid::nodes::departure;
 
 /// The replicas of one group, by node.
 type Replicas<'a> = BTreeMap<u32, &'a Replica>;
@@ -49,12 +50,7 @@ fn node(member: &Member, answer: &Result<StatusResponse>) -> Value {
         Ok(status) => ("not ready", status.reason.clone()),
         Err(error) => ("silent", error.to_string()),
     };
-    let state = match member.state() {
-        MemberState::Unspecified | MemberState::Active => None,
-        MemberState::Draining if member.replicas == 0 => Some("drained"),
-        MemberState::Draining => Some("draining"),
-        MemberState::Leaving => Some("leaving"),
-    };
+    let state = departure(member);
     let Member { node, address, zone, .. } = member;
     json!({"node": node, "address": address, "zone": zone, "state": state, "health": health, "reason": reason})
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
+use tallygrid_pipeline::metering::{ALL, METER};
 use tallygrid_proto::v1::{RollupRequest, Total, Within};
 
 use super::View;
@@ -16,8 +17,6 @@ use crate::metering::{Metering, next, rpc};
 
 const SHOWN_PERIODS: usize = 36;
 const SHOWN_PARTS: usize = 100;
-const ALL: &str = "all";
-const METER: &str = "meter";
 const DEFAULT_WINDOW: &str = "day";
 
 pub async fn survey(reach: Arc<Reach>, view: View) -> Result<Value> {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use tallygrid_client::{Client, Expiry, KeyRange, Scan};
 
 use crate::Global;
-use crate::output::{Cell, Rows};
+use crate::output::{Cell, Rows, shown};
 use batch::{Changes, Conditions, keyed, whole_number};
 
 #[derive(Subcommand)]
@@ -132,11 +132,6 @@ impl Listing {
     fn write(&mut self, key: &str, content: Cell, deadline: Option<u64>) -> Result<()> {
         self.rows.write(&[key.into(), content, deadline.map_or(Cell::Empty, time), self.version.into()][..self.width])
     }
-}
-
-/// A value that is not UTF-8 is shown with its other bytes escaped.
-pub fn shown(value: &[u8]) -> Cell<'_> {
-    str::from_utf8(value).map_or_else(|_| value.escape_ascii().to_string().into(), Cell::from)
 }
 
 /// One that is past the calendar's end is shown as its number.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use clap::Subcommand;
 use indicatif::ProgressBar;
 use tallygrid_client::{Client, DEFAULT_PATIENCE};
-use tallygrid_proto::v1::MemberState;
+use tallygrid_proto::v1::{Member, MemberState};
 
 use crate::Global;
 use crate::baskets::Tenants;
@@ -59,6 +59,16 @@ pub async fn remove(client: &Client, addresses: &[String], node: u32) -> Result<
     Ok(client.clone())
 }
 
+/// How far a node is on its way out, unless it is active.
+pub fn departure(member: &Member) -> Option<&'static str> {
+    match member.state() {
+        MemberState::Active | MemberState::Unspecified => None,
+        MemberState::Draining if member.replicas == 0 => Some("drained"),
+        MemberState::Draining => Some("draining"),
+        MemberState::Leaving => Some("leaving"),
+    }
+}
+
 async fn tenants(client: &Client, node: u32) -> Result<Tenants<'_>> {
     let member = client.status().await?.members.into_iter().find(|member| member.node == node);
     Tenants::at(client, &member.with_context(|| format!("the cluster has no node {node}"))?.address).await
@@ -75,12 +85,7 @@ async fn wait(client: &Client, catalog_version: u64) -> Result<()> {
 async fn list(client: &Client, global: &Global) -> Result<()> {
     let mut rows = global.rows(&["node", "address", "zone", "state", "answers", "replicas", "leads"]);
     for member in client.status().await?.members {
-        let state = match member.state() {
-            MemberState::Draining if member.replicas == 0 => "drained",
-            MemberState::Draining => "draining",
-            MemberState::Leaving => "leaving",
-            MemberState::Active | MemberState::Unspecified => "active",
-        };
+        let state = departure(&member).unwrap_or("active");
         rows.write([
             member.node.into(),
             member.address.into(),

@@ -11,8 +11,7 @@ use tallygrid_proto::v1::DescribeResponse;
 use tokio::sync::mpsc;
 
 use crate::Global;
-use crate::kv::shown;
-use crate::output::Cell;
+use crate::output::{Cell, shown};
 
 /// An append takes the lines that are waiting, up to about this much, and a fetch as much.
 const CALL_BYTES: usize = 1 << 20;
