@@ -1,4 +1,4 @@
-# docs/deploy.md says how to make the secret `tallygrid-security`, which must exist first.
+# docs/deploy.md says how to make the secret `tallygrid-security`, which the pods wait for.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: tallygrid
