@@ -3,7 +3,6 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use prost::Message;
-use tallygrid_proto::EncodedBatches;
 use tallygrid_proto::limits::MESSAGE_BATCHES;
 use tallygrid_proto::slots::Slots;
 use tallygrid_proto::v1::grid_service_server::GridService;
@@ -11,6 +10,7 @@ use tallygrid_proto::v1::{
     CommitRequest, CommitResponse, CommitStreamResponse, OpenSessionRequest, OpenSessionResponse, ReadRequest,
     ReadResponse, Reason, ScanRequest, ScanResponse, WatchRequest, WatchResponse,
 };
+use tallygrid_proto::{EncodedBatch, EncodedBatches};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
@@ -41,12 +41,11 @@ impl GridService for Api {
         }))
     }
 
-    async fn commit(&self, request: Request<CommitRequest>) -> Result<Response<CommitResponse>, Status> {
-        let (grid, request) = (self.host.grid(request.metadata()).await?, request.into_inner());
-        let span = tracing::debug_span!("commit", session = request.session, sequence = request.sequence);
-        let batch = vec![request.encode_to_vec().into()];
-        drop(request);
-        let decided = grid.submit(batch, &mut Waited::default()).await?;
+    async fn commit(&self, request: Request<EncodedBatch>) -> Result<Response<CommitResponse>, Status> {
+        let (grid, EncodedBatch(batch)) = (self.host.grid(request.metadata()).await?, request.into_inner());
+        let id = || CommitRequest::decode(&*batch).map_or((0, 0), |batch| (batch.session, batch.sequence));
+        let span = tracing::debug_span!("commit", session = id().0, sequence = id().1);
+        let decided = grid.submit(vec![batch], &mut Waited::default()).await?;
         let outcome = decided.instrument(span.clone()).await.pop();
         let outcome = outcome.ok_or_else(|| Status::internal("the sequencer gave no verdict"))?;
         tracing::debug!(parent: &span, version = outcome.version, code = outcome.code, outcome.reason, "decided");

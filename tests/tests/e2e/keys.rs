@@ -6,7 +6,8 @@ use futures::future::{join_all, try_join_all};
 use tallygrid_client::{Batch, Client, Error, Expiry, KeyRange};
 use tallygrid_proto::v1::condition::Test;
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
-use tallygrid_proto::v1::{CommitRequest, Condition, Reason};
+use tallygrid_proto::v1::{CommitRequest, Condition, OpenSessionRequest, Reason};
+use tallygrid_proto::{EncodedBatch, transport};
 use tallygrid_tests::replicas;
 
 use crate::grid::{count, grid, increment, stub};
@@ -144,5 +145,25 @@ async fn the_command_line_reaches_conditions_totals_deadlines_and_ranges() -> Re
     kv("batch --expire-counter stock=never --expire order/17=0s --expire order/18=0s").await?;
     eventually("the orders expire", async || kv("scan").await.unwrap() == "key,value\n").await;
     assert!(kv("scan --counters --long").await?.contains("stock,2,,"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_batch_with_a_field_from_a_later_release_is_refused_and_not_applied_without_it() -> Result<()> {
+    let cluster = cluster(1).grid_only().start().await?;
+    let channel = transport::channel(cluster.address(1))?;
+    let session =
+        GridServiceClient::new(channel.clone()).open_session(OpenSessionRequest {}).await?.into_inner().session;
+    let mut batch = Batch::new();
+    batch.add("sold", 1);
+    let field_100_is_1 = vec![0xa0, 0x06, 0x01];
+    let request = tonic::Request::new(EncodedBatch([batch.into_request(session, 1), field_100_is_1].concat().into()));
+
+    let mut stub = tonic::client::Grpc::new(channel);
+    stub.ready().await?;
+    let codec = tonic_prost::ProstCodec::<EncodedBatch, ()>::default();
+    let answer = stub.unary(request, "/tallygrid.v1.GridService/Commit".parse()?, codec).await;
+    assert_eq!(answer.unwrap_err().code(), tonic::Code::InvalidArgument);
+    assert_eq!(cluster.client().read(&[], &["sold"]).await?.counters, [None]);
     Ok(())
 }
