@@ -150,7 +150,7 @@ async fn execute(Cli { command, out, profile }: Cli) -> Result<bool> {
         Command::List => {
             for (title, scenarios) in [("Scenarios", SCENARIOS), ("Planted bugs", PLANTED_BUGS)] {
                 println!("{title}:");
-                scenarios.iter().for_each(|scenario| println!("  {:26}{}", scenario.name, scenario.about));
+                scenarios.iter().for_each(|scenario| println!("  {:28}{}", scenario.name, scenario.about));
             }
         }
         Command::Failover { nodes, kills } => {

@@ -148,7 +148,8 @@ async fn append(partition: &Partition, records: Vec<String>) -> Result<()> {
         anyhow::Ok(())
     };
     appending.await.with_context(|| format!("after {count} records"))?;
-    eprintln!("Appended {count} records{}.", first.map(|first| format!(", from offset {first}")).unwrap_or_default());
+    let records = if count == 1 { "record" } else { "records" };
+    eprintln!("Appended {count} {records}{}.", first.map(|first| format!(", from offset {first}")).unwrap_or_default());
     Ok(())
 }
 

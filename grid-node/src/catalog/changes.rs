@@ -86,7 +86,8 @@ impl Catalog {
             }
         }
         if let Some(member) = self.members.iter_mut().find(|member| member.number == newcomer.number) {
-            *member = Member { state: member.state, ..newcomer };
+            let zone = if newcomer.zone.is_empty() { std::mem::take(&mut member.zone) } else { newcomer.zone };
+            *member = Member { state: member.state, zone, ..newcomer };
         }
     }
 

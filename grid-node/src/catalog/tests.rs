@@ -119,12 +119,13 @@ fn a_step_that_would_lose_a_quorum_is_refused() {
 
 #[test]
 fn a_wiped_node_comes_back_only_as_a_replacement_with_fresh_ids() {
-    let catalog = founded(&["", "", ""]);
+    let catalog = founded(&["a", "b", "c"]);
     for wiped in [member(2, ""), Member { number: 0, ..member(2, "") }] {
         let admit = |replace, is_heard| changed(&catalog, |next| next.admit(&wiped, replace, |_| is_heard));
         assert!(admit(false, false).unwrap_err().message().contains("--replace"));
         assert!(admit(true, true).unwrap_err().message().contains("is running"));
         let next = admit(true, false).unwrap();
+        assert_eq!(next.member(2).unwrap().zone, "b");
         assert!(next.replicas_on(2).zip(catalog.replicas_on(2)).all(|(new, old)| new.0 == old.0 && new.1 != old.1));
         assert_eq!(changed(&next, |again| again.admit(&wiped, true, |_| true)).unwrap().placements, next.placements);
     }

@@ -58,7 +58,11 @@ pub fn check_staffing(config: &ShardingConfig) -> Result<()> {
     for group in config.pins.values().map(|pin| pin.group.as_str()).chain([""]) {
         let servers = config.servers.values().filter(|server| server.group == group && !server.drained).count();
         let which = if group.is_empty() { "in no group".into() } else { format!("in the group {group}") };
-        ensure!(servers >= config.copies as usize, "{} copies need more than {servers} servers {which}", config.copies);
+        ensure!(
+            servers >= config.copies as usize,
+            "{} copies need as many basket servers {which}, and there would be {servers}",
+            config.copies
+        );
     }
     Ok(())
 }

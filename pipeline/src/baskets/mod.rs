@@ -108,7 +108,12 @@ pub fn start(runtime: &Runtime, settings: Settings, routes: &mut RoutesBuilder) 
         });
     }
     if router {
-        let (staffed, waiter) = (runtime.condition("as many basket servers as a basket has copies"), reader.clone());
+        let (staffed, waiter) = (
+            runtime.condition(
+                "a basket server for each copy (start another writer, or see `tallygrid baskets set --copies`)",
+            ),
+            reader.clone(),
+        );
         stage.supervise(move || {
             let (staffed, waiter) = (staffed.clone(), waiter.clone());
             async move {
