@@ -16,6 +16,7 @@ pub struct Contents {
     pub readings: u64,
     pub tweets: u64,
     pub(super) has_tweet_store: bool,
+    pub(super) has_had_readings: bool,
     pub(super) sharding: Option<ShardingConfig>,
     pub(super) metering_settings: Option<DictionaryChange>,
     /// Where the stream of readings starts in each partition.
@@ -44,6 +45,7 @@ impl Contents {
                     (self.basket_offsets.get_mut(part.partition as usize), &part.extent)
                 {
                     *offset = extent.start_offset;
+                    self.has_had_readings |= extent.end_offset > 0;
                 }
             }
             Part::Records(part) => self.records += part.records.len() as u64,

@@ -1,10 +1,14 @@
 //! Restoring a backup. Every step can be repeated, so an interrupted restore is finished by running it again.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tallygrid_client::{Batch, Client, Expiry, Partition};
+use bytes::Bytes;
+use futures::future::try_join_all;
+use tallygrid_client::{Batch, Client, Error, Expiry, Partition};
 use tallygrid_proto::v1::backup_key::Content;
 use tallygrid_proto::v1::backup_part::Part;
 use tallygrid_proto::v1::{BackupKey, BackupKeyspace, BackupPart, BackupStream};
@@ -18,6 +22,7 @@ use crate::{baskets, tweets};
 
 /// A batch is committed once it has this much.
 const BATCH_BYTES: usize = 2 << 20;
+const UNFINISHED: &str = "the restore is not finished, and the system is not whole: run it again";
 
 /// A backup that has been read to its end and found whole.
 pub struct Backup {
@@ -53,10 +58,14 @@ impl Backup {
     /// its part.
     pub async fn restore(&self, grid: &Client) -> Result<()> {
         let mut targets = self.targets(grid).await?;
+        try_join_all(targets.iter_mut().map(|target| target.announce(false))).await.context(UNFINISHED)?;
+        // Until the pipelines stopped they could take writes, which the restore would now destroy.
+        let fresh: Vec<&Target> = targets.iter().filter(|target| !target.has_begun).collect();
+        if let Err(refusal) = try_join_all(fresh.iter().map(|it| target::check_empty(&it.grid, it.contents))).await {
+            try_join_all(fresh.iter().map(|target| target.withdraw())).await?;
+            return Err(refusal.context("the system was written to while the restore was starting"));
+        }
         let work = async {
-            for target in &mut targets {
-                target.announce(false).await?;
-            }
             let mut reader = Reader::new(&self.file)?;
             let mut part = next_part(&mut reader)?;
             while let Part::Keyspace(keyspace) = &part {
@@ -71,7 +80,7 @@ impl Backup {
             }
             Ok(())
         };
-        work.await.context("the restore is not finished, and the system is not whole: run it again")
+        work.await.context(UNFINISHED)
     }
 
     /// The keyspaces that are still to be restored, each checked. Missing ones are created once the others have passed.
@@ -113,6 +122,8 @@ struct Target<'a> {
     /// Every batch is guarded on the restore's key, so of two runs only the later goes on.
     fence: Fence,
     restore: Restore,
+    /// In an earlier run.
+    has_begun: bool,
 }
 
 impl<'a> Target<'a> {
@@ -129,7 +140,13 @@ impl<'a> Target<'a> {
             _ => target::check_empty(&grid, contents).await.map(|()| false)?,
         };
         target::check_stores(&grid, contents, has_begun).await?;
-        Ok(Some(Self { grid, contents, fence, restore: Restore { backup, run: fastrand::u64(..), done: false } }))
+        Ok(Some(Self {
+            grid,
+            contents,
+            fence,
+            has_begun,
+            restore: Restore { backup, run: fastrand::u64(..), done: false },
+        }))
     }
 
     /// Stops the pipelines, or lets them start again.
@@ -139,6 +156,13 @@ impl<'a> Target<'a> {
         self.restore.heard_by_all(&self.grid).await
     }
 
+    /// Takes back an announcement that nothing has followed.
+    async fn withdraw(&self) -> Result<()> {
+        let mut batch = Batch::new();
+        batch.delete(Restore::KEY);
+        Ok(self.grid.commit(batch).await.map(drop)?)
+    }
+
     /// Restores the keyspace's parts, and returns the first that is not one of them.
     async fn fill(&mut self, reader: &mut Reader<'_>) -> Result<Part> {
         self.clear_keys().await?;
@@ -146,17 +170,25 @@ impl<'a> Target<'a> {
         let Contents { sharding, basket_offsets, has_tweet_store, .. } = self.contents;
         let baskets = baskets::backup::Import::begin(&self.grid, sharding.as_ref(), basket_offsets).await?;
         let tweets = tweets::backup::Stores::find(&self.grid, *has_tweet_store).await?;
-        loop {
+        let mut ends = BTreeMap::new();
+        let next = loop {
             match next_part(reader)? {
                 Part::Tweets(rows) => tweets.import(&rows).await?,
-                Part::Stream(stream) => self.stream(stream, reader).await?,
+                Part::Stream(part) => {
+                    ends.insert((part.stream.clone(), part.partition), self.stream(part, reader).await?);
+                }
                 Part::Keys(part) => self.keys(part.keys).await?,
                 Part::Basket(page) => baskets.import(&page).await?,
                 Part::Sharding(_) => {}
                 Part::Records(_) => bail!("the backup has records of no stream"),
-                next @ (Part::Keyspace(_) | Part::End(_)) => return baskets.finish().await.map(|()| next),
+                next @ (Part::Keyspace(_) | Part::End(_)) => break next,
             }
+        };
+        for (stream, partition, extent) in self.grid.streams().await? {
+            let end = ends.get(&(stream.clone(), partition)).copied().unwrap_or(0);
+            ensure!(extent.end_offset == end, written_to(&stream));
         }
+        baskets.finish().await.map(|()| next)
     }
 
     /// Removes what the pipelines wrote when they started, and what an earlier run has left.
@@ -199,34 +231,51 @@ impl<'a> Target<'a> {
         self.commit(batch).await
     }
 
-    async fn stream(
-        &self,
-        BackupStream { stream, partition, extent }: BackupStream,
-        reader: &mut Reader<'_>,
-    ) -> Result<()> {
+    /// Returns where the stream ends.
+    async fn stream(&self, part: BackupStream, reader: &mut Reader<'_>) -> Result<u64> {
+        let BackupStream { stream, partition, extent } = part;
         let (partition, extent) = (self.grid.partition(&stream, partition), extent.unwrap_or_default());
-        let written_to = || format!("the stream `{stream}` has been written to: start again on empty data folders");
         let mut offset = extent.start_offset;
-        let mut end = partition.import(offset, Vec::new()).await?;
+        let found_end = partition.import(offset, Vec::new()).await?;
         while offset < extent.end_offset {
             let Part::Records(part) = next_part(reader)? else { bail!("the backup lacks records of `{stream}`") };
             let next = offset + part.records.len() as u64;
-            if end < next {
-                ensure!(end == offset && partition.import(offset, part.records).await? == next, written_to());
-                end = next;
-            }
+            // An import is ignored where there are records already, and those may be another writer's.
+            let is_in_place = (next <= found_end || partition.import(offset, part.records.clone()).await? == next)
+                && has_records(&partition, offset, &part.records).await?;
+            ensure!(is_in_place, written_to(&stream));
             offset = next;
         }
-        ensure!(end == extent.end_offset, written_to());
-        restore_holds(&partition, extent.holds.into_iter().collect()).await
+        restore_holds(&partition, extent.holds.into_iter().collect()).await.map(|()| extent.end_offset)
     }
 
     async fn commit(&mut self, batch: Batch) -> Result<()> {
         match self.fence.commit(batch, serde_json::to_vec(&self.restore)?).await {
-            Err(tallygrid_client::Error::GuardFailed(_)) => bail!("another restore has begun"),
+            Err(Error::GuardFailed(_)) => bail!("another restore has begun"),
+            Err(Error::Full(cause)) => bail!("first raise `memory_bytes`, or add nodes: {cause}"),
             committed => Ok(committed?),
         }
     }
+}
+
+fn written_to(stream: &str) -> String {
+    format!("the stream `{stream}` has been written to: start again on empty data folders")
+}
+
+/// Whether a partition has these records at an offset. Any that are trimmed were compared before their holds were set.
+async fn has_records(partition: &Partition, offset: u64, records: &[Bytes]) -> Result<bool> {
+    let mut compared = 0;
+    while compared < records.len() {
+        let found = match partition.fetch(offset + compared as u64, BATCH_BYTES as u32, Duration::ZERO).await {
+            Err(Error::TooOld(_)) => return Ok(true),
+            fetched => fetched?.records,
+        };
+        if found.is_empty() || found.iter().zip(&records[compared..]).any(|(found, record)| found != record) {
+            return Ok(false);
+        }
+        compared += found.len();
+    }
+    Ok(true)
 }
 
 /// The slowest comes first, since records before the slowest hold so far are trimmed.

@@ -117,6 +117,9 @@ impl Output<'_> {
         let (mut part, mut bytes, mut sharding) = (BackupKeys::default(), 0, None);
         spooled.emit(|row| {
             match &row.content {
+                Some(Content::Value(value)) if row.key == Restore::KEY => {
+                    ensure!(Restore::parse(value).is_none_or(|restore| restore.done), Restore::UNDER_WAY);
+                }
                 _ if stays_with_system(&row) => {}
                 Some(Content::Value(value)) if row.key == baskets::backup::CONFIG_KEY => {
                     sharding = Some(baskets::backup::unplaced(value)?);

@@ -55,7 +55,7 @@ pub async fn check_stores(grid: &Client, contents: &Contents, has_begun: bool) -
     let check = async || {
         check_none_waits(grid).await?;
         if let Some(sharding) = &contents.sharding {
-            baskets::backup::check_room(grid, sharding).await?;
+            baskets::backup::check_room(grid, sharding, contents.has_had_readings).await?;
         }
         tweets::backup::Stores::find(grid, contents.has_tweet_store).await
     };

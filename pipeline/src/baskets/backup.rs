@@ -76,20 +76,21 @@ pub fn count_rows(page: &BasketPage) -> Result<u64> {
 }
 
 /// Fails unless the system's servers all answer, and are enough for a backup's baskets.
-pub async fn check_room(grid: &Client, saved: &ShardingConfig) -> Result<()> {
+pub async fn check_room(grid: &Client, saved: &ShardingConfig, has_readings: bool) -> Result<()> {
     let servers = Servers::new(Directory::new(grid.clone()), &[]);
     let mut config = servers.directory.refresh().await?.config.clone();
     let reports = servers.reports(&[], Duration::ZERO).await;
     if let Some((name, report)) = reports.iter().find(|(_, report)| report.ledger.is_none()) {
         bail!("the basket server {name} at {} is away: {}", config.servers[name].address, report.away);
     }
+    let needs_server = has_readings || !saved.periods.is_empty() || !saved.pins.is_empty();
+    ensure!(config.format > 0 || !needs_server, "the backup has baskets, and no basket server runs: start one");
     place(&mut config, saved, &reports)
 }
 
 /// Takes a backup's settings and periods into a config, unless that has been done. The number of copies stays.
 fn place(config: &mut ShardingConfig, saved: &ShardingConfig, reports: &Reports) -> Result<()> {
     if config.format == 0 {
-        ensure!(!saved.periods.iter().any(is_open), "the backup has baskets, and no basket server runs: start one");
         return Ok(());
     }
     if config.periods.iter().any(is_open) {
@@ -122,6 +123,9 @@ impl<'a> Import<'a> {
         let reports = servers.reports(&[], Duration::ZERO).await;
         let place = |config: &mut ShardingConfig| saved.map_or(Ok(()), |saved| place(config, saved, &reports));
         let sharding = servers.directory.update(place).await?;
+        if saved.is_some() && sharding.config.format == 0 {
+            tracing::warn!("no basket server runs, so the backup's defaults for baskets are left out");
+        }
         let mut clients = BTreeMap::new();
         for (name, server) in &sharding.config.servers {
             clients.insert(name.clone(), grid.at([&server.address], DEFAULT_PATIENCE)?);

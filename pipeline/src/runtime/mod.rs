@@ -149,7 +149,8 @@ impl Runtime {
             return Some(Restore::UNDER_WAY.into());
         }
         let awaited = self.process.awaited.lock();
-        (!awaited.is_empty()).then(|| format!("waiting for {}", awaited.join(", ")))
+        let conditions = (!awaited.is_empty()).then(|| format!("waiting for {}", awaited.join(", ")));
+        conditions.or_else(|| self.check_not_restoring().err().map(|refusal| refusal.message().into()))
     }
 
     /// Waits for the stop token and for every task to end, then hands this process's partitions to the others.

@@ -69,9 +69,15 @@ impl Runtime {
     /// For a service whose answers would be wrong during a restore.
     pub fn unless_restoring(&self) -> impl Interceptor + Clone + use<> {
         let runtime = self.clone();
-        move |request: Request<()>| match runtime.is_restoring() {
-            true => Err(Status::unavailable(Restore::UNDER_WAY)),
-            false => Ok(request),
+        move |request: Request<()>| runtime.check_not_restoring().map(|()| request)
+    }
+
+    /// A process that has not heard from the grid yet cannot tell, and refuses too.
+    pub fn check_not_restoring(&self) -> Result<(), Status> {
+        match self.process.coordinator.view.borrow().as_ref().map(|view| view.is_restoring()) {
+            Some(false) => Ok(()),
+            Some(true) => Err(Status::unavailable(Restore::UNDER_WAY)),
+            None => Err(Status::unavailable("waiting for the grid")),
         }
     }
 }

@@ -111,7 +111,8 @@ impl Consumer {
     pub async fn import(&self, rows: Rows, offset: Option<u64>) -> Result<()> {
         let current = self.store.offset().await?;
         self.write(current..offset.unwrap_or(current), rows).await?;
-        if offset.is_some() { self.store.sync().await } else { Ok(()) }
+        // Every page, since the restore would not send one again that a power cut took.
+        self.store.sync().await
     }
 
     async fn write(&self, offsets: std::ops::Range<u64>, rows: Rows) -> Result<()> {

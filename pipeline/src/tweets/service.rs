@@ -17,7 +17,7 @@ use tonic::{Request, Response, Status};
 use super::consumer::Consumer;
 use super::intake::Intake;
 use super::store::{Rows, Store};
-use crate::runtime::{Restore, Runtime};
+use crate::runtime::Runtime;
 use crate::store::unavailable;
 
 const PAGE_ROWS: u32 = 1000;
@@ -41,12 +41,8 @@ impl Service {
         self.consumer.get().map(Arc::as_ref).ok_or_else(|| Status::unavailable("the tweet store is not open yet"))
     }
 
-    fn check_not_restoring(&self) -> Result<(), Status> {
-        if self.runtime.is_restoring() { Err(Status::unavailable(Restore::UNDER_WAY)) } else { Ok(()) }
-    }
-
     async fn whole_store(&self) -> Result<&dyn Store, Status> {
-        self.check_not_restoring()?;
+        self.runtime.check_not_restoring()?;
         let consumer = self.consumer()?;
         consumer.offset().await.map_err(unavailable)?;
         Ok(&*consumer.store)
@@ -56,7 +52,7 @@ impl Service {
 #[tonic::async_trait]
 impl TweetService for Service {
     async fn send_tweets(&self, request: Request<SendTweetsRequest>) -> Reply<SendTweetsResponse> {
-        self.check_not_restoring()?;
+        self.runtime.check_not_restoring()?;
         let messages = request.into_inner().messages;
         if messages.is_empty() {
             return Err(Status::invalid_argument("the request has no messages"));

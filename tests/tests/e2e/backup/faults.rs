@@ -121,3 +121,24 @@ async fn a_backup_that_is_stopped_leaves_nothing_and_one_that_is_killed_leaves_o
     eventually("an append ends the lease", has_lapsed).await;
     Ok(())
 }
+
+#[tokio::test]
+async fn a_record_that_another_wrote_between_two_runs_does_not_pass_for_the_backups() -> Result<()> {
+    let source = system(1, "").grid_only().start().await?;
+    source.run(&["streams", "append", "orders", "saved"]).await?;
+    let backup = back_up(&source).await?;
+    let earlier = system(1, "").grid_only().start().await?;
+    earlier.run(&["restore", &backup]).await?;
+    let finished = earlier.client().get("runtime/restore").await?.1.context("the restore left no mark")?;
+    let begun = str::from_utf8(&finished)?.replace("true", "false");
+
+    // Each is as a run leaves it that dies at once.
+    for stream in ["orders", "other"] {
+        let target = system(1, "").grid_only().start().await?;
+        target.run(&["kv", "put", "runtime/restore", &begun]).await?;
+        target.run(&["streams", "append", stream, "foreign"]).await?;
+        assert_refused(&target, &["restore", &backup], &format!("`{stream}` has been written to")).await;
+        assert_refused(&target, &["status"], "interrupted").await;
+    }
+    Ok(())
+}
