@@ -1,8 +1,9 @@
 """Runs tallygrid and its peers in turn on the same work, checks every total, and prints medians and ratios."""
 
 import argparse
+import contextlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import postgres
 import valkey
 import workload
 from common import DATA, Rate
-from system import running
+from system import System, running
 
 # PostgreSQL slows as its index grows, so this smaller load flatters it.
 POSTGRES_ROUNDS = 20
@@ -27,10 +28,19 @@ class Comparison:
     by_latency: bool = False
 
 
-def comparisons(binary: Path, seconds: int) -> list[Comparison]:
+def comparisons(binary: Path, seconds: int, elections: list[int]) -> list[Comparison]:
+    """Each run of tallygrid adds the number of its elections to `elections`."""
+
+    @contextlib.contextmanager
+    def watched(nodes: int, dictionary: Path | None = None) -> Iterator[System]:
+        with running(binary, nodes, dictionary) as system:
+            before = system.terms()
+            yield system
+            elections.append(system.terms() - before)
+
     def bench(flags: str, duration: int = seconds) -> Callable[[], Rate]:
         def run() -> Rate:
-            with running(binary, 3) as system:
+            with watched(3) as system:
                 if flags.startswith("read"):
                     system.bench("batch", "--seconds", "1")
                 return system.bench(*flags.split(), "--seconds", str(duration))
@@ -39,7 +49,7 @@ def comparisons(binary: Path, seconds: int) -> list[Comparison]:
 
     def pipeline(nodes: int) -> Rate:
         expected = workload.files(full, workload.ROUNDS)
-        with running(binary, nodes, full / "meters.csv") as system:
+        with watched(nodes, full / "meters.csv") as system:
             return system.load(full / "readings.csv", readings, expected)
 
     def on_flink() -> Rate:
@@ -84,12 +94,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=60, help="for which tallygrid must hold each rate of batches")
     parser.add_argument("names", nargs="*", help="the comparisons to run; all by default")
     args = parser.parse_args()
-    known = {comparison.name: comparison for comparison in comparisons(args.binary.resolve(), args.seconds)}
+    elections: list[int] = []
+    known = {each.name: each for each in comparisons(args.binary.resolve(), args.seconds, elections)}
     if not known.keys() >= set(args.names):
         parser.error(f"the comparisons are: {' '.join(known)}")
     print("| Work | tallygrid | Peer | Times as fast |\n|---|---|---|---|")
     for name in args.names or known:
         print(row(known[name], args.runs), flush=True)
+    print(f"Elections under load: {sum(elections)}")
 
 
 if __name__ == "__main__":

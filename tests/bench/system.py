@@ -3,9 +3,11 @@
 import contextlib
 import csv
 import os
+import re
 import subprocess
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -61,6 +63,12 @@ class System:
         if self.server:
             return [self.server.pid]
         return [int(node["pid"]) for node in self.run("cluster", "status", "--data", str(self.folder))]
+
+    def terms(self) -> int:
+        """The sum of the Raft terms on the first node, which every election raises."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{self.addresses[0]}/metrics") as page:
+            return sum(int(term) for term in re.findall(rb"^tallygrid_node_term\S* (\d+)", page.read(), re.MULTILINE))
 
     def bench(self, *args: str) -> Rate:
         """With the same keys as the peers. `bench batch` checks its totals itself."""
