@@ -27,6 +27,10 @@ async fn rows(cluster: &Cluster, command: &str) -> Result<String> {
     Ok(cluster.run(&args).await?.lines().skip(1).collect::<Vec<_>>().join(" "))
 }
 
+async fn first_record(cluster: &Cluster, stream: &str, partition: u32) -> Result<Vec<u8>> {
+    Ok(cluster.client().partition(stream, partition).fetch(0, 0, Default::default()).await?.records.concat())
+}
+
 async fn assert_whole(cluster: &Cluster) -> Result<()> {
     for keyspace in ["default", "north"] {
         let rows = async |command| rows(cluster, &format!("{command} --keyspace {keyspace}")).await;
@@ -43,6 +47,7 @@ async fn assert_whole(cluster: &Cluster) -> Result<()> {
         rows(cluster, "tweets list").await.is_ok_and(|all| all.contains("good news"))
     })
     .await;
+    assert_eq!(first_record(cluster, "bulky", 0).await?, [b'0'; 60_000]);
     let totals = "centre,2024-02,2,,0.172 centre,2024-03,25.9,,1.676 harbour,2024-03,66.6,,1";
     assert_eq!(rows(cluster, "rollup district month").await?, totals);
     let readings = rows(cluster, "readings W-201").await?;
@@ -56,6 +61,7 @@ async fn a_data_folder_of_the_first_format_opens() -> Result<()> {
     let folder = unpack(1)?;
     let cluster = cluster(1).folder(folder.path()).config(CONFIG).start().await?;
     assert_eq!(rows(&cluster, "kv count late").await?, "late,1");
+    assert_eq!(first_record(&cluster, "late", 1).await?, [b'0'; 60_000]);
     assert_whole(&cluster).await
 }
 
