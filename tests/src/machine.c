@@ -86,8 +86,8 @@ int fdatasync(int file) { return sync_and_note(SYS_fdatasync, file); }
 static ssize_t admit(int file, off_t offset, size_t count) {
     static _Thread_local int was_cut_short;
     struct statx status;
-    if (file <= STDERR_FILENO || !describe(file, &status)) return count;
-    if (controls->disk_is_full) {
+    if (!describe(file, &status)) return count;
+    if (controls->disk_is_full && file > STDERR_FILENO) {
         errno = ENOSPC;
         if (count < 2 || was_cut_short++) return -1;
         count /= 2;
