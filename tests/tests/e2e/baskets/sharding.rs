@@ -140,7 +140,8 @@ async fn the_system_is_not_ready_until_it_has_a_server_for_each_copy() -> Result
     }
     let is_waiting = async || {
         let status = cluster.command(&["status", "--addr", cluster.address(2)]).output().await.unwrap();
-        String::from_utf8_lossy(&[status.stdout, status.stderr].concat()).contains("waiting for as many basket servers")
+        String::from_utf8_lossy(&[status.stdout, status.stderr].concat())
+            .contains("waiting for a basket server for each copy")
     };
     eventually("the router says what it waits for", is_waiting).await;
     cluster.restart(3).await?;
