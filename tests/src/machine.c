@@ -81,15 +81,16 @@ int fsync(int file) { return sync_and_note(SYS_fsync, file); }
 
 int fdatasync(int file) { return sync_and_note(SYS_fdatasync, file); }
 
-// Returns how much of a write gets through, or -1. A disk fills in the middle of one, so half of the first does. The
-// process's log still takes writes, so that its last words can be read.
+// Returns how much of a write gets through, or -1. A disk fills in the middle of one, so half of the first does,
+// unless it only overwrites, which a full disk refuses whole. The process's log still takes writes, so that its last
+// words can be read.
 static ssize_t admit(int file, off_t offset, size_t count) {
     static _Thread_local int was_cut_short;
     struct statx status;
     if (!describe(file, &status)) return count;
     if (controls->disk_is_full && file > STDERR_FILENO) {
         errno = ENOSPC;
-        if (count < 2 || was_cut_short++) return -1;
+        if (count < 2 || (offset >= 0 && offset + count <= status.stx_size) || was_cut_short++) return -1;
         count /= 2;
     }
     if (!(fcntl(file, F_GETFL) & O_APPEND)) note_replaced(file, &status, offset < 0 ? lseek(file, 0, SEEK_CUR) : offset, count);
