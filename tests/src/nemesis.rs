@@ -154,6 +154,10 @@ impl<'a> Nemesis<'a> {
             self.suspect.take_if(|_| round.kind == Kind::Replace);
         }
         sleep(duration.saturating_sub(self.load.now())).await;
+        if kinds.contains(&Kind::ClockSkew) {
+            // Keys expire by their leaders' clocks, so a cluster is not healed while those are wrong.
+            cluster.processes().into_iter().try_for_each(|number| Machine::of(cluster, number).set_clock_skew(0))?;
+        }
         self.recover().await
     }
 
@@ -178,7 +182,7 @@ impl<'a> Nemesis<'a> {
             }
             Kind::Lag | Kind::QuietLag => return self.lag(victims[0], round.kind == Kind::QuietLag).await,
             Kind::ClockSkew => {
-                // The clocks stay wrong until the next such round.
+                // The clocks stay wrong until the next such round, or the end of the run.
                 for number in cluster.processes() {
                     let seconds = round.random.i64(-9..=9) * 10i64.pow(round.random.u32(..6));
                     Machine::of(cluster, number).set_clock_skew(seconds)?;

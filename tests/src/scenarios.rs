@@ -65,7 +65,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("full-disk", "a disk fills in the middle of a write",
         "--faults full-disk"),
     scenario("clock-skew", "wall clocks jump by up to ten days",
-        "--workloads counters,registers,watch,metering --faults clock-skew,kill"),
+        "--workloads counters,registers,watch,expiry,metering --faults clock-skew,kill"),
     scenario("pipeline", "services and nodes die, and lose power",
         "--workloads metering --faults kill-service,kill,power-loss,drop-replies --rate 500"),
     scenario("stale-analysis", "a paused service wakes after its successor has run",
