@@ -9,7 +9,8 @@ use tallygrid_proto::v1::{BillRequest, MeterBill, TopMetersRequest, TopMetersRes
 use tonic::Status;
 
 use super::exceptions::touches;
-use super::{Emit, History, Query, Ranking, Scope, ranked_rows};
+use super::ranking::{Ranking, ranked_rows};
+use super::{Emit, History, Query, Scope};
 use crate::metering::decimal;
 use crate::metering::rules::Step;
 use crate::metering::totals::{Attribution, Sum};

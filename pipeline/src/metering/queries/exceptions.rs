@@ -6,7 +6,8 @@ use std::ops::Range;
 use tallygrid_proto::v1::{ListExceptionsRequest, ListExceptionsResponse, MeterException};
 use tonic::Status;
 
-use super::{Query, Ranking, ranked_rows};
+use super::Query;
+use super::ranking::{Ranking, ranked_rows};
 use crate::metering::decimal;
 use crate::metering::dictionary::placement_at;
 use crate::metering::rules::Exception;

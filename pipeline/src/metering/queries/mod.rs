@@ -10,6 +10,7 @@ pub mod counters;
 pub mod exceptions;
 pub mod meters;
 pub mod parts;
+mod ranking;
 pub mod readings;
 pub mod verify;
 
@@ -45,8 +46,6 @@ const QUEUED_PAGES: usize = 4;
 const NAMED_SERIES: usize = 20_000;
 /// Named series whose histories are held at once.
 const SERIES_AT_ONCE: usize = 64;
-/// The rows of a ranked answer.
-const RANKED_ROWS: u32 = 100_000;
 
 /// What the ingest role works with.
 pub struct Sources {
@@ -360,37 +359,6 @@ fn level_place(outline: &Outline, level: &str) -> Result<usize, Status> {
         let known: Vec<&str> = [METER].into_iter().chain(levels.iter().map(String::as_str)).chain([ALL]).collect();
         Status::invalid_argument(format!("there is no level `{level:.128}`: the levels are {}", known.join(", ")))
     })
-}
-
-/// The first rows in the order of a key, in bounded memory.
-struct Ranking<K, T> {
-    limit: usize,
-    rows: BTreeMap<(K, u64), T>,
-    offered: u64,
-}
-
-impl<K: Ord, T> Ranking<K, T> {
-    fn new(limit: usize) -> Self {
-        Self { limit, rows: BTreeMap::new(), offered: 0 }
-    }
-
-    fn offer(&mut self, key: K, row: impl FnOnce() -> T) {
-        self.offered += 1;
-        if self.rows.len() < self.limit || self.rows.last_key_value().is_some_and(|((last, _), _)| key < *last) {
-            self.rows.insert((key, self.offered), row());
-        }
-        if self.rows.len() > self.limit {
-            self.rows.pop_last();
-        }
-    }
-}
-
-fn ranked_rows(limit: u32, default: usize) -> Result<usize, Status> {
-    match limit {
-        0 => Ok(default),
-        1..=RANKED_ROWS => Ok(limit as usize),
-        _ => Err(Status::invalid_argument(format!("the limit can be at most {RANKED_ROWS}"))),
-    }
 }
 
 /// Takes the rows of an answer.
