@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::try_join_all;
-use prost::Message;
 use tallygrid_client::{Client, DEFAULT_PATIENCE};
 use tallygrid_proto::v1::basket_writer_service_client::BasketWriterServiceClient;
 use tallygrid_proto::v1::{BasketPage, ImportBasketRequest, ReadBasketRequest, SeriesRows, ShardingConfig};
@@ -16,6 +15,7 @@ use tallygrid_proto::v1::{BasketPage, ImportBasketRequest, ReadBasketRequest, Se
 use super::changes::{Reports, baskets_mut, check_staffing};
 use super::config::{self, Directory, Sharding, is_open};
 use super::placement::Placer;
+use super::reader::next_after;
 use super::servers::{self, STORE_TIMEOUT, Servers, demand};
 use super::upkeep::CONSUMER_PREFIX;
 use super::{Reader, codec, ledger, transfer};
@@ -32,8 +32,7 @@ pub fn is_server(stream: &str, consumer: &str) -> bool {
 
 /// A stored config, without anything about its system's servers.
 pub fn unplaced(stored: &[u8]) -> Result<ShardingConfig> {
-    let mut config = ShardingConfig::decode(stored).context("the sharding config is damaged")?;
-    ensure!(config.format <= config::FORMAT, "the sharding config was written by a newer tallygrid");
+    let mut config = config::decode(stored)?;
     config.servers.clear();
     baskets_mut(&mut config).for_each(|basket| basket.copies.clear());
     Ok(config)
@@ -55,7 +54,7 @@ pub async fn export(
         while let Some(after) = next {
             let request = ReadBasketRequest { basket: basket.id.clone(), after: after.clone(), ..Default::default() };
             let page = reader.read_any_copy(request, demand("", offsets, Duration::ZERO), DEFAULT_PATIENCE).await?;
-            next = page.series.last().filter(|_| page.more).map(|last| last.series.clone());
+            next = next_after(&page);
             let mut series = Vec::new();
             for stored in page.series {
                 let rows = transfer::between(&stored, &[], offsets)?;

@@ -142,8 +142,7 @@ impl Directory {
 
     async fn load(&self) -> Result<(u64, Arc<Sharding>)> {
         let (read_at, stored) = self.grid.get(KEY).await?;
-        let config = ShardingConfig::decode(stored.unwrap_or_default()).context("the sharding config is damaged")?;
-        ensure!(config.format <= FORMAT, "the sharding config was written by a newer tallygrid");
+        let config = decode(&stored.unwrap_or_default())?;
         Ok((read_at, self.remember(Sharding::new(config)?)))
     }
 
@@ -158,6 +157,12 @@ impl Directory {
         });
         sharding
     }
+}
+
+pub fn decode(stored: &[u8]) -> Result<ShardingConfig> {
+    let config = ShardingConfig::decode(stored).context("the sharding config is damaged")?;
+    ensure!(config.format <= FORMAT, "the sharding config was written by a newer tallygrid");
+    Ok(config)
 }
 
 /// The next version of a config, or `None` if `edit` changes nothing.

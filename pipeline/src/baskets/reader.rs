@@ -270,6 +270,11 @@ impl Reader {
     }
 }
 
+/// The series that the next page of a basket starts after, if there is such a page.
+pub(super) fn next_after(page: &ReadBasketResponse) -> Option<String> {
+    page.series.last().filter(|_| page.more).map(|last| last.series.clone())
+}
+
 /// A pass over all series, in byte order. It holds one page of each basket at a time.
 pub struct Scan {
     reader: Reader,
@@ -324,7 +329,7 @@ impl Source {
 
     async fn refill(&mut self, reader: &Reader, offsets: &[u64]) -> Result<(), ReadError> {
         let page = reader.read(&self.basket, self.after.clone().unwrap_or_default(), Vec::new(), offsets).await?;
-        self.after = page.series.last().filter(|_| page.more).map(|last| last.series.clone());
+        self.after = next_after(&page);
         self.series = page.series.into();
         Ok(())
     }

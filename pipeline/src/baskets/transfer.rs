@@ -7,7 +7,7 @@ use tallygrid_proto::v1::{Basket, BasketDemand, BasketGap, BasketLedger, BasketP
 
 use super::changes::{baskets_mut, remove_copy};
 use super::config::{copy_on, staying};
-use super::reader::Reader;
+use super::reader::{Reader, next_after};
 use super::rows::Rows;
 use super::servers::{Servers, demand};
 use super::writer::Session;
@@ -51,7 +51,7 @@ async fn fill_page(
     let request =
         ReadBasketRequest { demand: None, basket: basket.into(), after: gap.after.clone(), series: Vec::new() };
     let page = reader.read_any_copy(request, demand, COPY_WAIT).await?;
-    let through = page.series.last().filter(|_| page.more).map(|last| last.series.clone());
+    let through = next_after(&page);
     let page = BasketPage { basket: basket.into(), after: gap.after.clone(), through, series: page.series };
     store_page(session, ledger, gap, &page).await
 }
@@ -134,8 +134,8 @@ async fn retire_copy(session: &Session, servers: &Servers, basket: &Basket) -> R
             while !unchecked.is_empty() {
                 let names = unchecked.iter().map(|series| series.series.clone()).collect();
                 let theirs = read(other, String::new(), names).await?;
-                let end = theirs.series.last().filter(|_| theirs.more).map(|last| &last.series);
-                let covered = unchecked.partition_point(|series| end.is_none_or(|end| series.series <= *end));
+                let end = next_after(&theirs);
+                let covered = unchecked.partition_point(|series| end.as_ref().is_none_or(|end| series.series <= *end));
                 let is_same = stored(&unchecked[..covered], &own.offsets)? == stored(&theirs.series, &own.offsets)?;
                 if !is_same {
                     tracing::error!(basket = basket.id, "the copies on {} and {other} differ", own.server);
@@ -144,7 +144,7 @@ async fn retire_copy(session: &Session, servers: &Servers, basket: &Basket) -> R
                 unchecked = &unchecked[covered..];
             }
         }
-        after = page.series.last().filter(|_| page.more).map(|last| last.series.clone());
+        after = next_after(&page);
     }
     // `from` is left out: it changes when another leaving copy goes.
     let keepers = |basket: &Basket| -> Vec<_> {
