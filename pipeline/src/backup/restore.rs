@@ -16,9 +16,9 @@ use tallygrid_proto::v1::{BackupKey, BackupKeyspace, BackupPart, BackupStream};
 use super::file::{CUT_SHORT, Reader};
 use super::keys::{Scanner, stays_with_system};
 use super::{Contents, target};
-use crate::metering::stored::Fence;
+use crate::fence::Fence;
 use crate::runtime::Restore;
-use crate::{baskets, tweets};
+use crate::{baskets, metering, tweets};
 
 /// A batch is committed once it has this much.
 const BATCH_BYTES: usize = 2 << 20;
@@ -216,7 +216,9 @@ impl<'a> Target<'a> {
             match content.context("the backup has a key with no content")? {
                 Content::Value(value) => _ = batch.put(&key, value),
                 Content::Total(total) => {
-                    for delta in deltas(total.parse()?) {
+                    let total = total.parse()?;
+                    // A counter at 0 exists too.
+                    for delta in metering::deltas(total).chain((total == 0).then_some(0)) {
                         if batch.encoded_len() >= BATCH_BYTES {
                             self.commit(std::mem::take(&mut batch)).await?;
                         }
@@ -285,11 +287,4 @@ async fn restore_holds(partition: &Partition, mut holds: Vec<(String, u64)>) -> 
         partition.hold(&consumer, offset).await?;
     }
     Ok(())
-}
-
-/// Increments that add up to a total. There is at least one, and no more than it took to reach the total.
-fn deltas(total: i128) -> impl Iterator<Item = i64> {
-    let delta = |rest: i128| rest.clamp(i64::MIN.into(), i64::MAX.into());
-    let rests = std::iter::successors(Some(total), move |rest| Some(rest - delta(*rest)).filter(|rest| *rest != 0));
-    rests.map(move |rest| delta(rest) as i64)
 }

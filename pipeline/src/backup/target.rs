@@ -18,6 +18,7 @@ use crate::{baskets, metering, tweets};
 /// How long the pipeline's processes have to finish starting.
 const START_PATIENCE: Duration = Duration::from_secs(10);
 const STATS_PATIENCE: Duration = Duration::from_secs(1);
+const STORING_STAGES: [&str; 2] = [baskets::WRITER_STAGE, tweets::SINK_STAGE];
 
 pub async fn check_partitions(grid: &Client, contents: &Contents) -> Result<()> {
     let (saved, here) = (contents.keyspace.partitions, grid.status().await?.partitions);
@@ -75,7 +76,7 @@ async fn check_none_waits(grid: &Client) -> Result<()> {
         let ask = |channel| async { StageServiceClient::new(channel).get_stats(GetStatsRequest::default()).await };
         // The lease may be that of a process that is gone.
         let Ok(stats) = grid.at([&address], STATS_PATIENCE)?.call(ask).await else { continue };
-        let mut storing = stats.stages.iter().filter(|stage| ["writer", "tweet-sink"].contains(&stage.stage.as_str()));
+        let mut storing = stats.stages.iter().filter(|stage| STORING_STAGES.contains(&stage.stage.as_str()));
         if let Some(stage) = storing.find(|stage| !stage.waiting.is_empty()) {
             bail!("the process at {address} cannot use its store: {}", stage.waiting);
         }

@@ -55,6 +55,7 @@ use servers::Servers;
 use upkeep::Upkeep;
 use writer::Writer;
 
+pub(crate) const WRITER_STAGE: &str = "writer";
 const SERVER_NAME_BYTES: usize = 128;
 
 /// What one process does for the baskets.
@@ -76,7 +77,7 @@ pub fn start(runtime: &Runtime, settings: Settings, routes: &mut RoutesBuilder) 
     ensure!(copies > 0, "a basket needs at least one copy");
     check_label("server's name", &name, SERVER_NAME_BYTES).map_err(anyhow::Error::msg)?;
     let directory = Directory::new(runtime.grid().clone());
-    let new_writer = |name| Arc::new(Writer::new(name, runtime.stage("writer")));
+    let new_writer = |name| Arc::new(Writer::new(name, runtime.stage(WRITER_STAGE)));
     let writers: Vec<_> = server_names(&name, &stores).into_iter().map(new_writer).collect();
     let servers = Servers::new(directory.clone(), &writers);
     let reader = Reader::over(servers.clone());
@@ -85,7 +86,7 @@ pub fn start(runtime: &Runtime, settings: Settings, routes: &mut RoutesBuilder) 
     }
     routes.add_service(ShardingServiceServer::new(servers.clone()));
     routes.add_service(BasketWriterServiceServer::new(servers.clone()).max_decoding_message_size(MESSAGE_BYTES));
-    let stage = runtime.stage(if router { "router" } else { "writer" });
+    let stage = runtime.stage(if router { "router" } else { WRITER_STAGE });
     stage.supervise(move || {
         let directory = directory.clone();
         async move { directory.follow().await }
@@ -101,7 +102,7 @@ pub fn start(runtime: &Runtime, settings: Settings, routes: &mut RoutesBuilder) 
         };
         let opened = runtime.condition(&format!("the store {url}"));
         let upkeep = Upkeep { writer, servers: servers.clone(), url, entry, copies, opened };
-        let stage = runtime.stage("writer");
+        let stage = runtime.stage(WRITER_STAGE);
         stage.clone().supervise(move || {
             let (upkeep, stage) = (upkeep.clone(), stage.clone());
             async move { upkeep.run(&stage).await }

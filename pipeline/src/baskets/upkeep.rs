@@ -19,6 +19,7 @@ use super::config::{self, Sharding};
 use super::servers::Servers;
 use super::writer::{Session, Writer};
 use super::{ledger, stores, transfer};
+use crate::metering::ANALYSIS_STAGE;
 use crate::metering::record::STREAM;
 use crate::runtime::{Condition, Stage};
 use crate::store::StoreUrl;
@@ -26,8 +27,6 @@ use crate::store::StoreUrl;
 const DEFAULT_PERIOD_MONTHS: u32 = 12;
 /// Spreads evenly over two, three or six servers.
 const DEFAULT_BASKET_COUNT: u32 = 6;
-/// The stream's other consumer. It is registered first, so that nothing is trimmed before it has started.
-const ANALYSIS: &str = "analysis";
 pub const CONSUMER_PREFIX: &str = "baskets/";
 /// The longest that a write stays only in memory and in the stream.
 const SYNC_INTERVAL: Duration = Duration::from_secs(5);
@@ -94,7 +93,8 @@ impl Upkeep {
         let consumer = consumer(name);
         // A server holds the stream before the config names it, so whoever sees it there can let records go.
         let hold = |consumer| try_join_all(partitions.iter().map(move |partition| partition.hold(consumer, 0)));
-        hold(ANALYSIS).await?;
+        // The stream's other consumer comes first, so that nothing is trimmed before it has started.
+        hold(ANALYSIS_STAGE).await?;
         let holds = hold(&consumer).await?;
         if stored.is_none() && holds.iter().any(|offset| *offset > 0) {
             // It would store the rows from now on under the name of the store that has the earlier ones.

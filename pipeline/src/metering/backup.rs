@@ -3,12 +3,12 @@
 use anyhow::{Result, ensure};
 use tallygrid_proto::v1::{CommittedBatch, DictionaryChange};
 
-use super::{catalog, loads, stored};
+use super::{analysis, catalog, loads, stored};
 
 /// Starts every key that metering writes.
 pub const KEY_PREFIX: &str = "metering/";
 /// Analysis writes under these as soon as it starts.
-const ANALYSIS_PREFIXES: [&str; 2] = ["metering/progress/", "metering/analysis/"];
+const ANALYSIS_PREFIXES: [&str; 2] = [analysis::PROGRESS_PREFIX, analysis::PAGES_PREFIX];
 
 /// Whether a batch adds a load or a change of the dictionary. Records name those, and having one too many does no harm.
 pub fn introduces(batch: &CommittedBatch) -> bool {

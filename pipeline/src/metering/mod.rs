@@ -32,7 +32,7 @@ pub mod row;
 mod rules;
 mod service;
 mod settings;
-pub(crate) mod stored;
+mod stored;
 mod table;
 mod totals;
 
@@ -47,8 +47,10 @@ use tonic::Code;
 use tonic::service::RoutesBuilder;
 use tonic::service::interceptor::InterceptedService;
 
+pub(crate) use analysis::STAGE as ANALYSIS_STAGE;
 pub use dictionary::{ALL, METER};
 pub use settings::Settings;
+pub(crate) use totals::deltas;
 
 use crate::baskets::Reader;
 use crate::runtime::Runtime;

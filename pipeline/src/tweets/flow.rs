@@ -23,7 +23,7 @@ use super::consumer::Consumer;
 use super::scores::{Lexicon, tweet_engagement, user_engagement};
 use super::status::{Status, split};
 use super::store::Rows;
-use super::{PARTITION, STREAM};
+use super::{PARTITION, SINK_STAGE, STREAM};
 use crate::runtime::{BatchLimit, Done, Job, PoolSize, Receiver, Runtime, Sender, Stage};
 
 const FETCH_BYTES: u32 = 1 << 20;
@@ -57,7 +57,7 @@ impl Flow {
             tweet_engagement: runtime.stage("tweet-engagement"),
             user_engagement: runtime.stage("tweet-user-engagement"),
             aggregator: runtime.stage("tweet-aggregator"),
-            sink: runtime.stage("tweet-sink"),
+            sink: runtime.stage(SINK_STAGE),
             lexicon: Arc::new(lexicon),
             workers,
             batch,

@@ -23,6 +23,8 @@ use tokio::time::timeout;
 use super::frames::Framer;
 
 const READ_BYTES: usize = 512 << 10;
+/// When this many chunks of a file or a pipe wait, reading stops.
+const READ_AHEAD_CHUNKS: usize = 1;
 /// A connection that says nothing for this long is taken for broken.
 const SILENCE: Duration = Duration::from_secs(90);
 /// Messages read and not yet sent on. It also keeps what is sent at once under the limit of an append.
@@ -121,7 +123,7 @@ fn open_file(path: &Path) -> Result<Input> {
 }
 
 fn read(mut reader: impl Read + Send + 'static) -> Input {
-    let (sender, mut chunks) = mpsc::channel(1);
+    let (sender, mut chunks) = mpsc::channel(READ_AHEAD_CHUNKS);
     // Not one of tokio's threads, which would keep the process from ending while a pipe is silent.
     std::thread::spawn(move || {
         let mut buffer = vec![0; READ_BYTES];

@@ -44,6 +44,7 @@ use service::Service;
 pub(crate) const STREAM: &str = "tweets";
 /// The last copy of a tweet or a user counts, which takes one order over all messages.
 pub(crate) const PARTITION: u32 = 0;
+pub(crate) const SINK_STAGE: &str = "tweet-sink";
 const LEXICON_BYTES: usize = 64 << 20;
 const LARGEST_BATCH: usize = 100_000;
 const LONGEST_BATCH_MS: u64 = 3_600_000;

@@ -21,9 +21,10 @@ use super::books::{Books, Mark};
 use super::clerk::{Clerk, Entry, part_bytes};
 use super::pages::{self, Recovery};
 use super::{RUN_BYTES, STAGE};
+use crate::fence::Fence;
 use crate::metering::ledger::increments;
 use crate::metering::record::{Record, STREAM};
-use crate::metering::stored::{self, Fence};
+use crate::metering::stored;
 
 /// A batch takes no more once it has this much, which leaves room for one more part or page.
 const BATCH_BYTES: usize = 5 << 20;
@@ -39,6 +40,11 @@ const SNAPSHOT_STATES_PER_SERIES: usize = 4;
 const SNAPSHOT_SHARE: u32 = 1500;
 /// or more if it would otherwise take over this many commits.
 const SNAPSHOT_COMMITS: u32 = 32;
+/// How long the stream is given to show a record that the totals include.
+const REPLAY_WAIT: Duration = Duration::from_secs(5);
+
+pub const PROGRESS_PREFIX: &str = "metering/progress/";
+pub const PAGES_PREFIX: &str = "metering/analysis/";
 
 pub struct Journal {
     fence: Fence,
@@ -76,7 +82,7 @@ impl Journal {
         let fence = Fence::read(grid, progress_key(partition)).await?.unguarded_if(planted("unguarded-offset"));
         let progress =
             AnalysisProgress { owner: owner.into(), tenure: fastrand::u64(..), ..decode_progress(fence.value())? };
-        let (stream, prefix) = (grid.partition(STREAM, partition), format!("metering/analysis/{partition}/"));
+        let (stream, prefix) = (grid.partition(STREAM, partition), format!("{PAGES_PREFIX}{partition}/"));
         let (pages, snapshot, states, snapshot_pages, stream_bytes) = Default::default();
         let mut journal =
             Self { fence, stream, prefix, progress, pages, snapshot, states, snapshot_pages, stream_bytes };
@@ -230,7 +236,7 @@ impl Journal {
     async fn replay(&mut self, recovery: &mut Recovery) -> Result<()> {
         let (mut offset, end) = (self.progress.replay_offset, self.progress.offset);
         while offset < end {
-            let records = self.stream.fetch(offset, RUN_BYTES, Duration::from_secs(5)).await?.records;
+            let records = self.stream.fetch(offset, RUN_BYTES, REPLAY_WAIT).await?.records;
             ensure!(!records.is_empty(), "the stream lacks the record at offset {offset}, which the totals include");
             for bytes in records.iter().take((end - offset) as usize) {
                 // One that does not decode was a dead letter the first time.
@@ -248,7 +254,7 @@ impl Journal {
 }
 
 fn progress_key(partition: u32) -> String {
-    format!("metering/progress/{partition}")
+    format!("{PROGRESS_PREFIX}{partition}")
 }
 
 fn decode_progress(value: Option<&[u8]>) -> Result<AnalysisProgress, Status> {

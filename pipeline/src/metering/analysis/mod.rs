@@ -27,7 +27,7 @@ use books::Books;
 pub use clerk::Clerk;
 use clerk::Turn;
 use journal::Journal;
-pub use journal::read_progress;
+pub use journal::{PAGES_PREFIX, PROGRESS_PREFIX, read_progress};
 use rederive::{Rederived, Slice};
 
 use super::enrichment::{Enricher, Enrichment};

@@ -10,11 +10,11 @@ use tokio::time::{sleep, timeout};
 use tonic::Status;
 
 use super::{Query, Scope, Sources};
+use crate::fence::Fence;
 use crate::metering::analysis::read_progress;
 use crate::metering::dictionary::profiles;
 use crate::metering::ledger::{Ledger, increments};
 use crate::metering::rules::derive;
-use crate::metering::stored::Fence;
 use crate::metering::totals;
 
 /// Every repair writes it, so that two at once cannot both correct the same difference.
