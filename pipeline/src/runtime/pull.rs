@@ -85,7 +85,7 @@ impl Stage {
 }
 
 impl Pull {
-    /// Waits for at least one record, and returns about `max_bytes` at most. Returns nothing while the stage is paused.
+    /// Waits for at least one record, and returns about `max_bytes` at most. Also waits while the stage is paused.
     /// Safe to cancel.
     pub async fn next(&mut self, max_bytes: u32) -> Result<Run, Error> {
         let offset = self.next_offset;
