@@ -96,7 +96,7 @@ impl Partition {
 
     /// As [`Partition::hold`], but the consumer is released unless it holds again within `lease`. Zero is for ever.
     pub async fn hold_for(&self, consumer: &str, offset: u64, lease: Duration) -> Result<u64, Error> {
-        let (partition, lease_ms) = (self.partition, lease.as_millis().try_into().unwrap_or(u32::MAX));
+        let (partition, lease_ms) = (self.partition, lease_ms(lease));
         let hold = |channel, producer, sequence| {
             let (stream, consumer) = (self.stream.clone(), consumer.into());
             let request = HoldRequest { stream, partition, consumer, offset, producer, sequence, lease_ms };
@@ -168,4 +168,20 @@ impl Partition {
 
 fn streams(channel: Channel) -> StreamServiceClient<Channel> {
     StreamServiceClient::new(channel).max_decoding_message_size(MESSAGE_BYTES)
+}
+
+/// Rounds up, since 0 is a hold that never ends.
+fn lease_ms(lease: Duration) -> u32 {
+    lease.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u32::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lease_of_zero_is_for_ever() {
+        let leases = [Duration::ZERO, Duration::from_micros(500), Duration::from_secs(2), Duration::MAX];
+        assert_eq!(leases.map(lease_ms), [0, 1, 2000, u32::MAX]);
+    }
 }
