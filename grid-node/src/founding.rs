@@ -24,14 +24,14 @@ const COMPLAINT_INTERVAL: Duration = Duration::from_secs(5);
 
 /// What a node answers to one that is starting.
 pub fn hello(config: &NodeConfig, identity: &StoredIdentity) -> HelloResponse {
-    let proposal = Proposal {
-        nodes: config.members.len() as u32,
-        number: config.number.unwrap_or(1),
-        shards: config.shards,
-        partitions: config.partitions,
-    };
+    let proposal = proposal_for(config.number.unwrap_or(1), config);
     let zone = config.zone.clone().unwrap_or_default();
     HelloResponse { identity: Some(identity.describe()), proposal: Some(proposal), zone }
+}
+
+/// What the founder with this number proposes if it was given the same settings as this node.
+fn proposal_for(number: u32, config: &NodeConfig) -> Proposal {
+    Proposal { nodes: config.members.len() as u32, number, shards: config.shards, partitions: config.partitions }
 }
 
 /// What the node at an address says of itself, if one answers.
@@ -123,22 +123,16 @@ fn decide(
 ) -> anyhow::Result<Decision> {
     let mut catalogs = hellos.iter().flatten().filter_map(|hello| hello.identity.as_ref()?.catalog.as_ref()).peekable();
     if catalogs.peek().is_some() {
-        let own = catalogs.find(|catalog| catalog.members.iter().any(|member| member.folder == folder));
+        let own = catalogs.find(|catalog| catalog.member_with_folder(folder).is_some());
         return Ok(own.map_or(Decision::Join, |catalog| Decision::Take(catalog.clone())));
     }
-    let own = Proposal {
-        nodes: config.members.len() as u32,
-        number: 0,
-        shards: config.shards,
-        partitions: config.partitions,
-    };
     let mut members = Vec::new();
     for ((number, address), hello) in (1..).zip(addresses).zip(hellos) {
         let Some(HelloResponse { identity: Some(identity), proposal: Some(proposal), zone }) = hello else { continue };
         let found = proposal.number;
         ensure!(found == number, "node {found} answers at {address}, the address given for node {number}");
         ensure!(
-            *proposal == Proposal { number, ..own },
+            *proposal == proposal_for(number, config),
             "the nodes were given different members, shards or partitions"
         );
         let (address, zone, state) = (address.clone(), zone.clone(), MemberState::Active.into());

@@ -64,7 +64,7 @@ impl StoredIdentity {
     /// What the node tells one that is starting.
     pub fn describe(&self) -> Identity {
         let catalog = self.catalog();
-        let number = catalog.members.iter().find(|member| member.folder == self.folder).map_or(0, |own| own.number);
+        let number = catalog.member_with_folder(self.folder).map_or(0, |own| own.number);
         Identity { format: FORMAT, number, folder: self.folder, catalog: (number != 0).then(|| (*catalog).clone()) }
     }
 
@@ -80,8 +80,7 @@ impl StoredIdentity {
     fn record(&self, catalog: Catalog) -> io::Result<()> {
         let mut number = self.number.lock();
         if catalog.version > self.catalog().version {
-            *number =
-                catalog.members.iter().find(|member| member.folder == self.folder).map_or(*number, |own| own.number);
+            *number = catalog.member_with_folder(self.folder).map_or(*number, |own| own.number);
             save(
                 &Identity { format: FORMAT, number: *number, folder: self.folder, catalog: Some(catalog.clone()) },
                 &self.log,

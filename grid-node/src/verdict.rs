@@ -1,6 +1,11 @@
+use bytes::Bytes;
+use prost::Message;
 use tallygrid_proto::limits::{BATCH_BYTES, BATCH_PROBES, KEY_BYTES, READ_BYTES, VALUE_BYTES};
 use tallygrid_proto::v1::{Outcome, Reason};
 use tonic::Status;
+
+use crate::peer::decode_reply;
+use crate::wire::Verdicts;
 
 /// What became of one request. It fits in a number that is never 0, and is stored and sent as that.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -156,16 +161,13 @@ impl Verdict {
 }
 
 /// A machine's reply to a command.
-pub fn reply(verdicts: impl IntoIterator<Item = Verdict>) -> bytes::Bytes {
-    prost::Message::encode_to_vec(&crate::wire::Verdicts {
-        verdicts: verdicts.into_iter().map(Verdict::code).collect(),
-    })
-    .into()
+pub fn reply(verdicts: impl IntoIterator<Item = Verdict>) -> Bytes {
+    Verdicts { verdicts: verdicts.into_iter().map(Verdict::code).collect() }.encode_to_vec().into()
 }
 
 /// The result of a command that held one request.
-pub fn only_result(reply: bytes::Bytes) -> Result<u64, Status> {
-    let verdicts = crate::peer::decode_reply::<crate::wire::Verdicts>(reply)?.verdicts;
+pub fn only_result(reply: Bytes) -> Result<u64, Status> {
+    let verdicts = decode_reply::<Verdicts>(reply)?.verdicts;
     Verdict::from_code(verdicts.first().copied().unwrap_or_default()).result()
 }
 

@@ -20,7 +20,7 @@ const ZONE_BYTES: usize = 63;
 impl Catalog {
     /// Makes a node a member: a new one or, with `replace`, in the place of a lost one.
     pub fn admit(&mut self, newcomer: &Member, replace: bool, is_heard: impl Fn(u32) -> bool) -> Result<(), Status> {
-        if self.members.iter().any(|member| member.folder == newcomer.folder) {
+        if self.member_with_folder(newcomer.folder).is_some() {
             return Ok(());
         }
         check_zone(&newcomer.zone)?;
@@ -164,7 +164,9 @@ impl Catalog {
             dropped_at: 0,
         });
         if self.groups().count() > MAX_GROUPS {
-            return refuse(format!("a cluster has at most {MAX_GROUPS} sequencers, shards and partitions in all"));
+            return refuse(format!(
+                "a cluster has at most {MAX_GROUPS} groups: its catalog, sequencers, shards and partitions"
+            ));
         }
         self.place();
         Ok(())

@@ -37,6 +37,10 @@ impl Catalog {
         self.members.iter().find(|member| member.number == number)
     }
 
+    pub fn member_with_folder(&self, folder: u64) -> Option<&Member> {
+        self.members.iter().find(|member| member.folder == folder)
+    }
+
     pub fn live_keyspaces(&self) -> impl Iterator<Item = &Keyspace> {
         self.keyspaces.iter().filter(|keyspace| keyspace.dropped_at == 0)
     }

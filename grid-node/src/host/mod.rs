@@ -129,7 +129,7 @@ impl Host {
         until: &CancellationToken,
         task: impl Future<Output = anyhow::Result<()>> + Send + 'static,
     ) {
-        let (host, until) = (self.clone(), until.clone());
+        let host = self.clone();
         let running = tokio::spawn(until.clone().run_until_cancelled_owned(task));
         tokio::spawn(async move {
             if let Err(error) = running.await.unwrap_or_else(|panic| Some(Err(panic.into()))).unwrap_or(Ok(())) {
