@@ -20,10 +20,10 @@ use crate::{Batch, Client, Error};
 
 /// Callers past this many wait their turn.
 const QUEUED_BATCHES: usize = 4096;
-const MESSAGE_BATCHES: usize = 1024;
-/// A message closes once it has this much.
-const MESSAGE_BYTES: usize = 512 << 10;
-/// With `MESSAGE_BATCHES`, this keeps unanswered ids far inside the window that the grid remembers.
+/// A message closes once it has either of these.
+const FULL_MESSAGE_BATCHES: usize = 1024;
+const FULL_MESSAGE_BYTES: usize = 512 << 10;
+/// With `FULL_MESSAGE_BATCHES`, this keeps unanswered ids far inside the window that the grid remembers.
 const MESSAGES_IN_FLIGHT: usize = 8;
 /// Less than this waits for the message in flight, as it would have to at the node.
 const WORTHWHILE_BYTES: usize = 128 << 10;
@@ -40,7 +40,8 @@ type Reply = oneshot::Sender<Result<Committed, Error>>;
 impl Client {
     /// As [`Client::commit`], and also returns the totals of `counters` as they stand just after the batch.
     ///
-    /// They are `None` if the batch had to be sent again so late that the grid has forgotten them. It was applied, once.
+    /// They are `None` if the batch had to be sent again so late that the grid has forgotten them. It was applied,
+    /// once.
     pub async fn commit_returning<K: AsRef<str>>(
         &self,
         mut batch: Batch,
@@ -177,7 +178,7 @@ impl Pipeline {
     }
 
     fn is_next_full(&self) -> bool {
-        self.next_bytes >= MESSAGE_BYTES || self.next.len() >= MESSAGE_BATCHES
+        self.next_bytes >= FULL_MESSAGE_BYTES || self.next.len() >= FULL_MESSAGE_BATCHES
     }
 
     /// Adds waiting batches to the next message, and says whether there were any.

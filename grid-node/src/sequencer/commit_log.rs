@@ -74,7 +74,7 @@ impl CommitLog {
     }
 
     /// The set of shards whose outbox is full.
-    pub fn full_shards(&self) -> u64 {
+    pub fn backlogged_shards(&self) -> u64 {
         self.outbox_bytes.iter().rev().fold(0, |set, bytes| set << 1 | u64::from(*bytes >= self.limits.outbox_bytes))
     }
 

@@ -73,7 +73,7 @@ impl Sequencer {
     /// Decides each batch of one log entry in turn.
     fn commit(&mut self, packed: &[u8], unix_ms: u64, observations: &[Observation]) -> Bytes {
         let Self { log, sessions, recent, returned } = self;
-        let (shards, backlogged, floor) = (log.shards(), log.full_shards(), log.head.floor);
+        let (shards, backlogged, floor) = (log.shards(), log.backlogged_shards(), log.head.floor);
         let out_of_memory = log.head.full_nodes.values().fold(0, |set, node| set | node.shards);
         let shard_set = |set: u64, step: &batch::Step| set | 1 << shard_of(step.hash, shards);
         let (mut version, mut touched) = (log.head.version, 0);
@@ -146,7 +146,7 @@ impl Sequencer {
         if sweep.version < self.log.head.floor {
             return;
         }
-        let (mut deletes, mut touched, backlogged) = (Vec::new(), 0, self.log.full_shards());
+        let (mut deletes, mut touched, backlogged) = (Vec::new(), 0, self.log.backlogged_shards());
         let kinds =
             [(&sweep.values, false, commit_field::DELETE), (&sweep.counters, true, commit_field::COUNTER_DELETE)];
         for (keys, counter, field) in kinds {
