@@ -93,7 +93,8 @@ impl Client {
         Self { own_streams: self.own_streams.clone(), ..Self::over(self.nodes.in_keyspace(name)) }
     }
 
-    /// For a client whose first address is a node in the same process. Records then pass to and from it without a socket.
+    /// For a client whose first address is a node in the same process. Records then pass to and from it without a
+    /// socket.
     pub fn with_own_streams(self, streams: Arc<dyn StreamService>) -> Self {
         Self { own_streams: Some(streams), ..self }
     }

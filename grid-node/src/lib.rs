@@ -1,9 +1,9 @@
 //! A node of the grid. It knows nothing of meters or tweets.
 //!
 //! A keyspace has three kinds of Raft group: the [`sequencer`] orders batches, [`shard`]s hold the keys, and
-//! [`partition`]s hold streams. A fourth, the [`catalog`], says which nodes and keyspaces there are. Each is a pure state
-//! machine. [`raft`] runs them on the node's [`disk`] and its [`peer`] links, the [`host`] keeps the replicas that the
-//! catalog gives it, [`grid`] takes a keyspace's requests through them, and [`api`] offers that over gRPC.
+//! [`partition`]s hold streams. A fourth, the [`catalog`], says which nodes and keyspaces there are. Each is a pure
+//! state machine. [`raft`] runs them on the node's [`disk`] and its [`peer`] links, the [`host`] keeps the replicas
+//! that the catalog gives it, [`grid`] takes a keyspace's requests through them, and [`api`] offers that over gRPC.
 //! ARCHITECTURE.md follows a batch through.
 
 #![allow(rustdoc::private_intra_doc_links)]

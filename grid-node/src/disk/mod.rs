@@ -1,7 +1,8 @@
 //! A node's two RocksDB databases, shared by all of its groups.
 //!
 //! `log` holds Raft logs and votes, written by one thread with one fsync for whatever is waiting. `state` holds
-//! checkpoints. They are apart so that a large checkpoint never delays a commit. Each keeps its bulky values in [`parcels`].
+//! checkpoints. They are apart so that a large checkpoint never delays a commit. Each keeps its bulky values in
+//! [`parcels`].
 
 mod database;
 mod log_writer;
@@ -42,8 +43,8 @@ impl Bulk {
         bytes >= (self.checkpoint_bytes / 64).max(16 << 10)
     }
 
-    /// Whether some rows of a checkpoint are so large a part of it that they cannot keep much other space from returning,
-    /// and each worth the memory that lists it.
+    /// Whether some rows of a checkpoint are so large a part of it that they cannot keep much other space from
+    /// returning, and each worth the memory that lists it.
     pub fn includes_rows(self, count: usize, bytes: usize) -> bool {
         bytes >= (self.checkpoint_bytes / 4).max(count * (self.checkpoint_bytes / 1024))
     }

@@ -2,8 +2,8 @@
 //!
 //! RocksDB would copy and checksum such a value for its journal, for its memory table and for each flush, and most are
 //! deleted within seconds. Here the bulky values of one write are one file, a *parcel*, which is synced before the
-//! database is given a *ticket* in the place of each. A parcel counts for as long as the database has one of its tickets.
-//! Its file is then written over, which is cheaper to sync than a new one.
+//! database is given a *ticket* in the place of each. A parcel counts for as long as the database has one of its
+//! tickets. Its file is then written over, which is cheaper to sync than a new one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};

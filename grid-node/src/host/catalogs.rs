@@ -78,7 +78,8 @@ impl Host {
         }
     }
 
-    /// Records the moves that have finished here, this node's address and, as the catalog's leader, what can be forgotten.
+    /// Records the moves that have finished here, this node's address and, as the catalog's leader, what can be
+    /// forgotten.
     async fn tell_news(&self) -> anyhow::Result<()> {
         let config = &self.config;
         loop {
@@ -111,8 +112,8 @@ impl Host {
         }
     }
 
-    /// Finds out who is at an address that the node was started with, until every member has been heard. A node that has
-    /// moved is then reached even if the catalog's own quorum needs it, and so cannot record the move.
+    /// Finds out who is at an address that the node was started with, until every member has been heard. A node that
+    /// has moved is then reached even if the catalog's own quorum needs it, and so cannot record the move.
     async fn find_at(&self, address: &str) -> anyhow::Result<()> {
         // Only then is another cluster at a seed sure to be a mistake, and not one that took an old seed's address.
         let has_never_joined = || self.catalog().last_node == 1 && !self.config.seeds.is_empty();

@@ -1,8 +1,8 @@
 //! What keys hold at the commit point, for conditions and returned totals.
 //!
 //! The sequencer holds no keys. So the node that took a batch reads them at some version, and sends what it saw along
-//! with the batch. The commit log has every write since, which brings that up to date. Writes in between therefore cause
-//! no conflict, however many they are.
+//! with the batch. The commit log has every write since, which brings that up to date. Writes in between therefore
+//! cause no conflict, however many they are.
 
 use foldhash::HashMap;
 use tallygrid_proto::planted::planted;

@@ -27,7 +27,8 @@ TRANSIENT = frozenset(
 FIRST_PAUSE_SECONDS = 0.005
 LONGEST_PAUSE_SECONDS = 0.1
 DENIALS = frozenset({StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED})
-# gRPC has no codes for these. Should its words change, such a call is only tried for longer and reported as less certain.
+# gRPC has no codes for these. Should its words change, such a call is only tried for longer and reported as less
+# certain.
 NEVER_SENT = re.compile(r"failed to connect to all addresses|errors resolving")
 TLS_FAILURE = re.compile(r"CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Verification Check failed|Peer name")
 
