@@ -17,10 +17,10 @@ use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 use tonic::{Code, Status};
 
 use super::access::{self, Need};
-use super::browser;
 use super::gate::Gate;
 use super::keyring::{Keyring, Pass};
-use super::throttle::{self, Throttle};
+use super::throttle::Throttle;
+use super::{browser, connections};
 use crate::security::Level;
 
 /// Whom a port lets in.
@@ -63,7 +63,7 @@ impl Service<Request<Body>> for Guard {
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        throttle::unpack(request.extensions_mut());
+        connections::unpack(request.extensions_mut());
         match self.rules.admit(&request) {
             Err(refusal) => future::ok(refuse(&request, refusal)).boxed(),
             Ok(None) => self.routes.call(request),

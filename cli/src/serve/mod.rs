@@ -3,6 +3,7 @@
 mod access;
 mod browser;
 mod config;
+mod connections;
 mod faults;
 mod gate;
 mod guard;

@@ -14,10 +14,10 @@ use tokio::net::{TcpListener, lookup_host};
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 
+use super::connections;
 use super::guard::{Callers, Guard};
 use super::handshakes::Handshakes;
 use super::keyring::Keyring;
-use super::throttle;
 use crate::Global;
 use crate::security::Identity;
 
@@ -106,16 +106,16 @@ impl Port {
             let refuser = Guard::new(Routes::default(), Callers::Nobody, None);
             let brief = server().max_connection_age(REFUSAL_TIME).max_connection_age_grace(REFUSAL_TIME);
             tokio::select! {
-                served = server().serve_with_incoming(guard, throttle::connections(secure)) => served?,
-                served = brief.serve_with_incoming(refuser, throttle::connections(plaintext)) => served?,
+                served = server().serve_with_incoming(guard, connections::admit(secure)) => served?,
+                served = brief.serve_with_incoming(refuser, connections::admit(plaintext)) => served?,
                 followed = keyring.follow() => followed?,
                 () = handshakes.accept(self.listener) => {}
                 () = warn_of(expiry) => {}
             }
         } else {
             let callers = if self.insecure { Callers::Anyone } else { Callers::Local(host(&self.address).into()) };
-            let connections = throttle::connections(TcpIncoming::from(self.listener).with_nodelay(Some(true)));
-            server().serve_with_incoming(Guard::new(routes, callers, keyspace), connections).await?;
+            let admitted = connections::admit(TcpIncoming::from(self.listener).with_nodelay(Some(true)));
+            server().serve_with_incoming(Guard::new(routes, callers, keyspace), admitted).await?;
         }
         bail!("the listener has closed")
     }
