@@ -15,7 +15,7 @@ mod metering;
 mod output;
 mod security;
 mod serve;
-mod stats;
+mod stages;
 mod status;
 mod tweets;
 
@@ -96,7 +96,7 @@ enum Command {
     #[command(subcommand)]
     Tweets(tweets::Command),
     #[command(flatten)]
-    Stages(stats::Command),
+    Stages(stages::Command),
     /// Show and change where raw readings are stored
     #[command(subcommand)]
     Baskets(baskets::Command),
@@ -119,7 +119,7 @@ impl Command {
             Self::Demo(args) => demo::run(args, global).await,
             Self::Metering(command) => metering::run(command, global).await,
             Self::Tweets(command) => tweets::run(command, global).await,
-            Self::Stages(command) => stats::run(command, global).await,
+            Self::Stages(command) => stages::run(command, global).await,
             Self::Nodes(command) => nodes::run(command, global).await,
             Self::Keyspaces(command) => keyspaces::run(command, global).await,
             Self::Kv(command) => kv::run(command, global).await,

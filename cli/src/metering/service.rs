@@ -14,11 +14,14 @@ use tallygrid_proto::v1::{CatchUpRequest, DescribeMeteringRequest, DescribeMeter
 use tonic::{Response, Status, Streaming};
 
 use crate::output::printable;
+use crate::stages;
 
 /// Some calls read every stored reading. A node that has stopped is noticed long before this, by its keep-alive.
 const LONGEST_CALL: Duration = Duration::from_secs(24 * 3600);
 /// How often a wait says what it is waiting for.
 const WAIT_REPORT_MS: u32 = 10_000;
+/// How often a wait looks for a process that is not ready. Each obstacle is told once.
+const OBSTACLE_POLL: Duration = Duration::from_secs(2);
 
 type Stub = MeteringServiceClient<Channel>;
 
@@ -81,9 +84,21 @@ impl Metering {
                 spinner.suspend(|| eprintln!("still waiting: {}", printable(&behind)));
             }
         };
+        let explaining = async {
+            let mut told = BTreeSet::new();
+            loop {
+                tokio::time::sleep(OBSTACLE_POLL).await;
+                for obstacle in stages::obstacles(&self.client).await {
+                    if told.insert(obstacle.clone()) {
+                        spinner.suspend(|| eprintln!("{}", printable(&obstacle)));
+                    }
+                }
+            }
+        };
         tokio::select! {
             caught_up = wait(0) => Ok(caught_up.map(drop)?),
             reported = reporting => reported,
+            never = explaining => never,
         }
     }
 }

@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::rows::Row;
 use crate::output::Cell;
-use crate::{Global, stats};
+use crate::{Global, stages};
 
 const DEMO_TWEETS: u64 = 14_000;
 /// With bursts of ten times this, the demonstration's feed lasts five seconds.
@@ -94,9 +94,9 @@ pub async fn demo(global: &Global) -> Result<()> {
     }
     rows.finish()?;
     eprintln!();
-    let mut processes = stats::processes(client, took * 2).await?;
+    let mut processes = stages::processes(client, took * 2).await?;
     processes.iter_mut().for_each(|(_, process)| process.stages.retain(|stats| stats.stage.starts_with("tweet")));
-    stats::show(global, &processes)?;
+    stages::show(global, &processes)?;
     eprintln!("\nAll {} tweets were stored, each once, in {took:.1?}.", HumanCount(DEMO_TWEETS));
     Ok(())
 }

@@ -94,3 +94,25 @@ async fn power_is_turned_into_amounts_and_quantities_stay_apart() -> Result<()> 
     assert_eq!(rows, ["2024-03-05,Export,0.5", "2024-03-05,Import,3.25"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn a_wait_names_the_basket_server_that_another_process_lacks() -> Result<()> {
+    let front = cluster(1).grid_only().service(["ingest", "enrichment", "analysis"]);
+    let cluster = front.service(["router", "writer"]).service(["writer"]).start().await?;
+    cluster.down().await?;
+    for process in cluster.processes() {
+        fs::remove_dir_all(cluster.data_folder(process))?;
+    }
+    for process in 1..=3 {
+        cluster.restart(process).await?;
+    }
+    let path = file(&cluster, "readings.csv", &format!("{HEADER}\n{}", hourly("m", [1, 2])))?;
+    let mut load = cluster.command(&["ingest", &path, "--wait", "--addr", cluster.address(2)]);
+    let mut load = load.stderr(Stdio::piped()).spawn()?;
+    let mut lines = BufReader::new(load.stderr.take().unwrap()).lines();
+    let told = async { while !lines.next_line().await.unwrap().unwrap().contains("a basket server for each copy") {} };
+    tokio::time::timeout(std::time::Duration::from_secs(60), told).await?;
+    cluster.restart(4).await?;
+    assert!(load.wait().await?.success());
+    Ok(())
+}

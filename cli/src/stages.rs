@@ -9,7 +9,8 @@ use futures::future::join_all;
 use tallygrid_client::{Client, Error};
 use tallygrid_proto::v1::stage_service_client::StageServiceClient;
 use tallygrid_proto::v1::{
-    ClearDeadLettersRequest, GetStatsRequest, GetStatsResponse, ListDeadLettersRequest, SetPausedRequest, StageStats,
+    ClearDeadLettersRequest, GetReadinessRequest, GetStatsRequest, GetStatsResponse, ListDeadLettersRequest,
+    SetPausedRequest, StageStats,
 };
 
 use crate::Global;
@@ -97,6 +98,20 @@ pub async fn processes(client: Client, window: Duration) -> Result<Vec<(Client, 
         }
     }
     Ok(processes)
+}
+
+/// Why processes of the pipeline are not ready, as far as they answer.
+pub async fn obstacles(client: &Client) -> Vec<String> {
+    let get_stats = |channel| async { StageServiceClient::new(channel).get_stats(GetStatsRequest::default()).await };
+    let Ok(GetStatsResponse { instance, peers, .. }) = client.call(get_stats).await else { return Vec::new() };
+    let get_readiness =
+        |channel| async { StageServiceClient::new(channel).get_readiness(GetReadinessRequest {}).await };
+    let ask = async |address: String| {
+        let process = if address == instance { client.clone() } else { client.at([&address], PEER_PATIENCE).ok()? };
+        let obstacle = process.call(get_readiness).await.ok()?.obstacle?;
+        Some(format!("{address} is not ready: {obstacle}"))
+    };
+    join_all([instance.clone()].into_iter().chain(peers).map(ask)).await.into_iter().flatten().collect()
 }
 
 pub fn show(global: &Global, processes: &[(Client, GetStatsResponse)]) -> Result<()> {
