@@ -35,7 +35,7 @@ impl Options {
     /// The token, and where it was found.
     fn token(&self) -> Result<Option<(String, String)>> {
         Ok(match &self.token_file {
-            Some(file) => Some((String::from_utf8_lossy(&read(file)?).into(), file.display().to_string())),
+            Some(file) => Some((read(file)?, file.display().to_string())),
             None => std::env::var_os(TOKEN_VARIABLE)
                 .filter(|token| !token.is_empty())
                 .map(|token| (token.to_string_lossy().into(), TOKEN_VARIABLE.into())),
@@ -61,8 +61,9 @@ impl Global {
         }
         let mut connector = Connector::default().in_keyspace(self.keyspace());
         if let Some(file) = ca.clone().or_else(|| Some(security.as_ref()?.join(AUTHORITY_FILE))) {
-            connector =
-                connector.with_tls(&read(&file)?).with_context(|| format!("cannot trust {}", file.display()))?;
+            connector = connector
+                .with_tls(read(&file)?.as_bytes())
+                .with_context(|| format!("cannot trust {}", file.display()))?;
         }
         let Some((token, source)) = token else { return Ok(connector) };
         ensure!(connector.has_tls(), "the token in {source} is never sent without TLS: give --ca, or set TALLYGRID_CA");

@@ -11,8 +11,6 @@ use rcgen::{
 use ring::digest::{SHA256, digest};
 use tokio_rustls::rustls::pki_types::DnsName;
 
-use super::tokens::hex;
-
 pub const AUTHORITY_DAYS: u32 = 20 * 365;
 /// A certificate counts from this long ago, for machines whose clocks are behind.
 const CLOCK_SKEW: Duration = Duration::from_hours(24);
@@ -38,8 +36,8 @@ impl Authority {
         Ok(Self { key: KeyPair::generate()? })
     }
 
-    pub fn from_key(pem: &[u8]) -> Result<Self> {
-        Ok(Self { key: KeyPair::from_pem(&String::from_utf8_lossy(pem)).ok().context("it is not a key in PEM form")? })
+    pub fn from_key(pem: &str) -> Result<Self> {
+        Ok(Self { key: KeyPair::from_pem(pem).ok().context("it is not a key in PEM form")? })
     }
 
     pub fn own_certificate(&self) -> Result<Issued> {
@@ -63,7 +61,7 @@ impl Authority {
 
     /// The name comes from the key, so the key alone is enough to issue with, and two authorities never share a name.
     fn params(&self) -> CertificateParams {
-        let fingerprint = hex(&digest(&SHA256, self.key.public_key_raw()).as_ref()[..8]);
+        let fingerprint = hex::encode(&digest(&SHA256, self.key.public_key_raw()).as_ref()[..8]);
         let mut params = params(&format!("tallygrid authority {fingerprint}"), AUTHORITY_DAYS);
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];

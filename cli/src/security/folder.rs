@@ -2,11 +2,12 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use tempfile::NamedTempFile;
+use atomic_write_file::AtomicWriteFile;
+use atomic_write_file::unix::OpenOptionsExt as _;
 
 use super::authority::{Authority, Hosts};
 use super::tokens::{Level, Tokens};
@@ -121,14 +122,11 @@ fn make_folder(path: &Path) -> Result<()> {
 
 /// Only its owner can read the file, and a server that reads it meanwhile sees all of the old or all of the new.
 fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    let folder = path.parent().expect("every file is named within a folder");
-    make_folder(folder)?;
+    make_folder(path.parent().expect("every file is named within a folder"))?;
     let replace = || {
-        let mut file = NamedTempFile::new_in(folder)?;
+        let mut file = AtomicWriteFile::options().mode(0o600).preserve_mode(false).open(path)?;
         file.write_all(contents.as_ref())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        File::open(folder)?.sync_all()
+        file.commit()
     };
     replace().with_context(|| format!("cannot write {}", path.display()))
 }

@@ -33,7 +33,8 @@ impl Identity {
             folder.join("nodes").display()
         );
         let paths = [AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE].map(|name| folder.join(name));
-        let [authorities_pem, chain_pem, key_pem] = [read(&paths[0])?, read(&paths[1])?, read(&paths[2])?];
+        let [authorities_pem, chain_pem, key_pem] =
+            [read(&paths[0])?, read(&paths[1])?, read(&paths[2])?].map(String::into_bytes);
         let lacks = |at: usize, what| format!("{} holds no {what} in PEM form", paths[at].display());
         let mut authorities = RootCertStore::empty();
         authorities.add_parsable_certificates(CertificateDer::pem_slice_iter(&authorities_pem).flatten());

@@ -136,6 +136,8 @@ fn remind_to_copy(dir: &Path) {
     eprintln!("This counts at a server once {} is copied to its --security folder.", file.display());
 }
 
-pub fn read(path: &Path) -> Result<Vec<u8>> {
-    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+/// A file's text, which is UTF-8 unless a byte order mark says otherwise.
+pub fn read(path: &Path) -> Result<String> {
+    let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
+use hex::FromHex;
 use ring::digest::{SHA256, digest};
 use ring::rand::SystemRandom;
 use subtle::ConstantTimeEq;
@@ -46,8 +47,7 @@ pub struct Tokens {
 
 impl Tokens {
     pub fn load(path: &Path) -> Result<Self> {
-        let text = super::read(path)?;
-        String::from_utf8_lossy(&text).parse().with_context(|| format!("in {}", path.display()))
+        super::read(path)?.parse().with_context(|| format!("in {}", path.display()))
     }
 
     pub fn grants(&self) -> &[Grant] {
@@ -63,7 +63,8 @@ impl Tokens {
     /// Makes a token, and returns it this once.
     pub fn issue(&mut self, name: &str, level: Level) -> Result<String> {
         let random = ring::rand::generate::<[u8; 32]>(&SystemRandom::new());
-        let token = format!("tg_{}", hex(&random.map_err(|_| anyhow!("the system gives no random bytes"))?.expose()));
+        let token =
+            format!("tg_{}", hex::encode(random.map_err(|_| anyhow!("the system gives no random bytes"))?.expose()));
         self.add(Grant { name: name.into(), level, hash: hash(token.as_bytes()) })?;
         Ok(token)
     }
@@ -97,7 +98,7 @@ impl std::str::FromStr for Tokens {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut tokens = Self::default();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
+        for (number, line) in (1..).zip(text.lines().map(str::trim)) {
             if !line.is_empty() && !line.starts_with('#') {
                 parse_grant(line).and_then(|grant| tokens.add(grant)).with_context(|| format!("line {number}"))?;
             }
@@ -109,7 +110,9 @@ impl std::str::FromStr for Tokens {
 impl fmt::Display for Tokens {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(HEADING)?;
-        self.grants.iter().try_for_each(|Grant { name, level, hash }| writeln!(out, "{name} {level} {}", hex(hash)))
+        self.grants
+            .iter()
+            .try_for_each(|Grant { name, level, hash }| writeln!(out, "{name} {level} {}", hex::encode(hash)))
     }
 }
 
@@ -118,21 +121,12 @@ fn parse_grant(line: &str) -> Result<Grant> {
     let fields: Vec<&str> = line.split_whitespace().collect();
     let [name, level, hash] = fields.try_into().ok().context("a line is NAME LEVEL SHA-256")?;
     let level = Level::from_str(level, false).ok().context("the level is read, write or admin")?;
-    let digits: Option<Vec<u32>> = hash.chars().map(|digit| digit.to_digit(16)).collect();
-    let digits = digits.filter(|digits| digits.len() == 64).context("the hash is 64 hexadecimal digits")?;
-    Ok(Grant {
-        name: name.into(),
-        level,
-        hash: std::array::from_fn(|at| (digits[2 * at] << 4 | digits[2 * at + 1]) as u8),
-    })
+    let hash = <[u8; 32]>::from_hex(hash).ok().context("the hash is 64 hexadecimal digits")?;
+    Ok(Grant { name: name.into(), level, hash })
 }
 
 fn hash(token: &[u8]) -> [u8; 32] {
     digest(&SHA256, token).as_ref().try_into().expect("SHA-256 has 32 bytes")
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]
@@ -145,10 +139,10 @@ mod tests {
         let [reader, admin] = [("a", Level::Read), ("b", Level::Admin)].map(|(n, l)| tokens.issue(n, l).unwrap());
         let text = tokens.to_string();
         assert!(!text.contains(&reader[3..]));
-        let mut read: Tokens = format!("\u{feff}{}", text.replace('\n', " \r\n\r\n")).parse().unwrap();
+        let mut read: Tokens = text.replace('\n', " \r\n\r\n").parse().unwrap();
         assert_eq!(read, tokens);
         assert_eq!(read.position(admin.as_bytes()), Some(1));
-        assert_eq!(read.position(hex(&read.grants[1].hash).as_bytes()), None);
+        assert_eq!(read.position(hex::encode(read.grants[1].hash).as_bytes()), None);
         read.revoke("a").unwrap();
         assert_eq!(read.position(reader.as_bytes()), None);
         assert!(read.issue("B", Level::Read).is_err() && read.issue("../c", Level::Read).is_err());

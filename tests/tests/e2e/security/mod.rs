@@ -212,6 +212,24 @@ async fn each_mistake_in_connecting_is_named() -> Result<()> {
 }
 
 #[tokio::test]
+async fn files_that_windows_has_saved_work_as_before() -> Result<()> {
+    let mut site = Site::new().await?;
+    let save = |name: &str, encode: fn(String) -> Vec<u8>| {
+        let text = format!("\u{feff}{}", String::from_utf8_lossy(&site.read(name)).replace('\n', "\r\n"));
+        fs::write(site.path("tallygrid-security").join(name), encode(text))
+    };
+    for name in ["clients/read.token", "nodes/a/ca.pem", "nodes/a/node.key"] {
+        save(name, String::into_bytes)?;
+    }
+    for name in ["clients/write.token", "ca.pem", "nodes/a/node.pem", "nodes/a/tokens"] {
+        save(name, |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect())?;
+    }
+    site.start(1, &format!("node {AS_NODE}"))?;
+    site.ready(1, &with_token("read")).await;
+    site.run(&format!("kv put k v {}", with_token("write"))).await.map(drop)
+}
+
+#[tokio::test]
 async fn the_files_are_private_and_nothing_replaces_them_unasked() -> Result<()> {
     let site = Site::new().await?;
     let keys = || [site.read("ca.key"), site.read("nodes/a/node.key"), site.read("clients/read.token")];
