@@ -38,11 +38,12 @@ use tallygrid_client::Client;
 use tempfile::TempDir;
 use tokio::process::Command;
 
-pub use builder::{Builder, MOST_NODES};
+pub use builder::Builder;
 pub use fault::Fault;
 pub use observe::{Readiness, SEQUENCER, leader_of};
 pub use schedule::{FaultKind, Round, Schedule, parse_duration};
 
+use builder::MOST_NODES;
 use ports::PortBlock;
 use process::Process;
 
@@ -189,7 +190,7 @@ impl Cluster {
     /// The binary, without the settings that the user's environment holds for other clusters.
     fn bare_command(&self) -> std::process::Command {
         let mut command = std::process::Command::new(&self.layout.binary);
-        for setting in ["SECURITY", "CA", "TOKEN", "TOKEN_FILE", "KEYSPACE"] {
+        for setting in ["SECURITY", "CA", "TOKEN", "TOKEN_FILE", "KEYSPACE", "STORE", "TWEET_STORE"] {
             command.env_remove(format!("TALLYGRID_{setting}"));
         }
         command

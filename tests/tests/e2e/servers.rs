@@ -56,6 +56,29 @@ async fn a_server_stops_cleanly_on_ctrl_c_and_sigterm_and_when_its_starter_is_go
 }
 
 #[tokio::test]
+async fn openraft_logs_only_if_the_filter_names_it() -> Result<()> {
+    for (filter, is_heard) in [("info", false), ("warn,openraft=info", true)] {
+        let cluster = cluster(1).grid_only().args(["--log", filter]).start().await?;
+        let log = std::fs::read_to_string(cluster.log(1))?;
+        assert_eq!(log.contains("openraft"), is_heard, "{filter}: {log}");
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_local_cluster_leaves_the_stores_in_the_environment_alone() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let mut bench = Command::new(binary());
+    for variable in ["TALLYGRID_STORE", "TALLYGRID_TWEET_STORE"] {
+        bench.env(variable, format!("rocksdb:{}", folder.path().join(variable).display()));
+    }
+    let output = bench.args(["tweets", "bench", "--tweets", "50"]).kill_on_drop(true).output().await?;
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(std::fs::read_dir(&folder)?.count(), 0);
+    Ok(())
+}
+
+#[tokio::test]
 async fn a_server_that_cannot_start_says_why() -> Result<()> {
     let (folder, taken) = (tempfile::tempdir()?, TcpListener::bind("127.0.0.1:0")?);
     let (data, address) = (folder.path().to_str().unwrap(), &taken.local_addr()?.to_string());
