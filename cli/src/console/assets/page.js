@@ -1,6 +1,6 @@
 // What the panels share. Strings reach the page only as text nodes and attribute values, never as markup.
 
-const SVG_TAGS = new Set(["svg", "rect", "polyline", "polygon"]);
+const SVG_TAGS = new Set(["svg", "polyline", "polygon"]);
 const KEPT_EVENTS = 100;
 
 /** `h("td.number", {title}, ...children)`. Children may be nested lists, and `false` or `null` for nothing. */
