@@ -7,6 +7,7 @@ import tempfile
 import time
 import unittest
 from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
 from unittest import mock
 
@@ -67,12 +68,9 @@ class Protected(unittest.TestCase):
         return self.enterContext(Client(self.address, ca=ca, token=token, keyspace=keyspace, patience=ENDLESS))
 
     def test_both_tours_take_their_settings_from_the_environment(self) -> None:
-        settings = {
-            "CA": self.folder / "ca.pem",
-            "TOKEN_FILE": self.folder / "clients/write.token",
-            "KEYSPACE": "water",
-        }
-        self.enterContext(mock.patch.dict(os.environ, {f"TALLYGRID_{name}": str(to) for name, to in settings.items()}))
+        settings = {"CA": "ca.pem", "TOKEN_FILE": "clients/write.token", "KEYSPACE": "water"}
+        self.enterContext(chdir(self.folder))
+        self.enterContext(mock.patch.dict(os.environ, {f"TALLYGRID_{name}": to for name, to in settings.items()}))
         for language, tour in TOURS.items():
             self.assertIn("total for 2024-03: 4.8", output(*tour, "--batches=1", "--meters=2", self.address))
             prefix, token = f"{language.lower()}-", self.token("read")
