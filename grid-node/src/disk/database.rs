@@ -1,11 +1,12 @@
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use atomic_write_file::AtomicWriteFile;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
@@ -13,9 +14,8 @@ use rocksdb::{
     DB, DBCompressionType, DBRawIterator, DBRecoveryMode, ErrorKind, LogLevel, Options, ReadOptions, WriteBatch,
     WriteOptions,
 };
-use xxhash_rust::xxh3::xxh3_64;
-
 use tallygrid_proto::planted::planted;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::parcels::{Draft, Has, Parcels, Shelf, Ticket};
 
@@ -295,10 +295,9 @@ fn mark_bytes(durable: u64) -> [u8; 16] {
 
 /// Creates the mark whole or not at all, and makes the path to it durable.
 fn create_mark(folder: &Path) -> io::Result<()> {
-    let draft = folder.join(MARK).with_extension("new");
-    fs::write(&draft, mark_bytes(0))?;
-    File::open(&draft)?.sync_all()?;
-    fs::rename(draft, folder.join(MARK))?;
+    let mut mark = AtomicWriteFile::open(folder.join(MARK))?;
+    mark.write_all(&mark_bytes(0))?;
+    mark.commit()?;
     // A parent that cannot be opened was not made by us.
     folder
         .canonicalize()?
