@@ -100,7 +100,8 @@ async fn a_wait_names_the_basket_server_that_another_process_lacks() -> Result<(
     let front = cluster(1).grid_only().service(["ingest", "enrichment", "analysis"]);
     let cluster = front.service(["router", "writer"]).service(["writer"]).start().await?;
     cluster.down().await?;
-    for process in cluster.processes() {
+    // The front keeps no data.
+    for process in [1, 3, 4] {
         fs::remove_dir_all(cluster.data_folder(process))?;
     }
     for process in 1..=3 {
