@@ -31,7 +31,10 @@ impl Login {
         for option in query.split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             let value = percent_decode_str(value).decode_utf8_lossy();
-            let read = || fs::read_to_string(&*value).with_context(|| format!("cannot read the {name} {value}"));
+            let read = || {
+                let bytes = fs::read(&*value).with_context(|| format!("cannot read the {name} {value}"))?;
+                anyhow::Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+            };
             match name {
                 "password_file" => password = Some(read()?.trim_end_matches(['\r', '\n']).into()),
                 "sslrootcert" => authorities = Some(read()?),
@@ -78,7 +81,7 @@ mod tests {
     #[test]
     fn our_options_are_taken_and_the_others_left() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, "p@ss word\r\n").unwrap();
+        fs::write(&file, Vec::from_iter("\u{feff}p@ss word\r\n".encode_utf16().flat_map(u16::to_le_bytes))).unwrap();
         let url = format!("postgres://a@db/m?password_file={}&options=x&sslmode=require", file.path().display());
         let login = Login::parse(&url, "UNSET").unwrap();
         assert_eq!((&*login.url, login.password.as_deref()), ("postgres://a@db/m?options=x", Some("p@ss word")));
