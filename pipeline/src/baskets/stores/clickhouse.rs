@@ -80,7 +80,7 @@ impl Store for Tables {
         try_join_all(rows.iter().map(insert)).await?;
         // Checked and advanced in one statement, so that a ledger never covers rows that a restore has taken away.
         let serial = ledger.serial;
-        let text: String = ledger.encode_to_vec().iter().map(|byte| format!("{byte:02x}")).collect();
+        let text = hex::encode(ledger.encode_to_vec());
         let advance = format!(
             "INSERT INTO tallygrid_ledger SELECT 1, {serial}, unhex('{text}') \
              WHERE (SELECT sum(serial) FROM (SELECT max(serial) AS serial FROM tallygrid_ledger)) + 1 = {serial}"
