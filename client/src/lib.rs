@@ -14,7 +14,7 @@
 //!
 //! Every call moves on to the next address when a node fails, and is sent again, with the same request id, until it has
 //! an answer or the client's patience runs out. Clone a client rather than making another: the commits of all clones
-//! share one stream.
+//! share one stream, and their reads share calls.
 
 mod batch;
 mod cluster;
@@ -22,6 +22,7 @@ mod commit;
 mod error;
 mod nodes;
 mod read;
+mod shared_reads;
 mod stream;
 mod watch;
 
@@ -42,6 +43,7 @@ pub use watch::Watch;
 
 use commit::Committer;
 use nodes::Nodes;
+use shared_reads::SharedReads;
 
 /// How long a call keeps trying, unless [`Client::with_patience`] says otherwise.
 pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
@@ -51,6 +53,7 @@ pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Client {
     nodes: Arc<Nodes>,
     committer: Committer,
+    shared_reads: SharedReads,
     /// The first node's service, if that node is in this process.
     own_streams: Option<Arc<dyn StreamService>>,
 }
@@ -80,7 +83,8 @@ impl Client {
 
     fn over(nodes: Nodes) -> Self {
         let nodes = Arc::new(nodes);
-        Self { committer: Committer::spawn(nodes.clone()), nodes, own_streams: None }
+        let (committer, shared_reads) = (Committer::spawn(nodes.clone()), SharedReads::spawn(nodes.clone()));
+        Self { committer, shared_reads, nodes, own_streams: None }
     }
 
     /// A client of other servers, with this one's TLS settings, token and keyspace.

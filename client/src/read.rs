@@ -82,11 +82,12 @@ impl Client {
     /// Reads values and counters at one version, which includes every batch that was answered before the call.
     pub async fn read<K: AsRef<str>>(&self, values: &[K], counters: &[K]) -> Result<Snapshot, Error> {
         let owned = |keys: &[K]| keys.iter().map(|key| key.as_ref().to_owned()).collect();
-        let read = |channel| {
-            let request = ReadRequest { values: owned(values), counters: owned(counters) };
+        let request = || ReadRequest { values: owned(values), counters: owned(counters) };
+        let alone = self.call(|channel| {
+            let request = request();
             async { grid(channel).read(request).await }
-        };
-        let response = self.call(read).await?;
+        });
+        let response = self.shared_reads.read(request, values.len() + counters.len(), alone).await?;
         let counters =
             response.counters.iter().map(|counter| counter.exists.then(|| total(&counter.total)).transpose());
         Ok(Snapshot {

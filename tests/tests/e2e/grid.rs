@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use tallygrid_client::{Batch, Client, KeyRange};
+use tallygrid_client::{Batch, Client, Error, KeyRange};
 use tallygrid_cluster::{SEQUENCER, leader_of};
 use tallygrid_proto::transport::{self, Channel};
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
@@ -94,6 +94,36 @@ async fn transfers_always_sum_to_zero_while_leaders_are_killed() -> Result<()> {
         Ok(())
     })
     .await
+}
+
+#[tokio::test]
+async fn callers_of_one_client_each_read_their_own_writes_beside_bad_reads_and_a_failover() -> Result<()> {
+    let cluster = grid(3).await?;
+    let (client, done) = (cluster.client(), CancellationToken::new());
+    let write_and_read = async |caller: usize| {
+        let (key, mut turn) = (format!("caller/{caller}"), 0);
+        while !done.is_cancelled() {
+            turn += 1;
+            let (value, mut batch) = (format!("{caller} {turn}"), Batch::new());
+            batch.add(&key, caller as i64).put(&key, &value);
+            let version = client.commit(batch).await?;
+            let (values, counters) = (caller % 3, caller % 4);
+            let snapshot = client.read(&vec![&key; values], &vec![&key; counters]).await?;
+            assert_eq!(snapshot.values, vec![Some(value.into()); values]);
+            assert_eq!(snapshot.counters, vec![Some(turn * caller as i128); counters]);
+            assert!(snapshot.version >= version);
+            if caller == turn as usize % 64 {
+                assert!(matches!(client.get("").await, Err(Error::Refused(_))));
+            }
+        }
+        anyhow::Ok(())
+    };
+    tokio::try_join!(try_join_all((0..48).map(write_and_read)), async {
+        let _done = done.drop_guard_ref();
+        go_without(&cluster, &[cluster.leader().await?]).await
+    })?;
+    assert!(count(&client, "caller/1").await? > 1);
+    Ok(())
 }
 
 #[tokio::test]
