@@ -221,12 +221,8 @@ fn record_key(stream: &str, offset: u64) -> Vec<u8> {
 }
 
 fn write_records(stream: &str, first_offset: u64, records: VecDeque<Bytes>, changes: &mut Changes) {
-    let bytes: usize = records.iter().map(Bytes::len).sum();
-    let is_bulky = changes.bulk.includes_rows(records.len(), bytes);
-    for (offset, record) in (first_offset..).zip(records) {
-        let key = record_key(stream, offset);
-        if is_bulky { changes.put_bulky(&[&key], record) } else { changes.put(&[&key], &record) }
-    }
+    let keys = (first_offset..).map(|offset| record_key(stream, offset));
+    changes.put_all(records.len(), records.iter().map(Bytes::len).sum(), keys.zip(records));
 }
 
 /// Up to `count` records from `offset` on. There are none if they have been trimmed in the meantime.

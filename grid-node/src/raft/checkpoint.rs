@@ -21,7 +21,7 @@ pub struct Checkpoint {
 
 /// Rows to write and to delete. A key is given in parts, which are joined.
 pub struct Changes {
-    pub bulk: Bulk,
+    bulk: Bulk,
     edits: Edits,
     prefix: [u8; 4],
     key: Vec<u8>,
@@ -122,10 +122,13 @@ impl Changes {
         self.edits.put(&self.key, value);
     }
 
-    /// As [`Edits::put_bulky`].
-    pub fn put_bulky(&mut self, key: &[&[u8]], value: Bytes) {
-        self.join(key);
-        self.edits.put_bulky(&self.key, value);
+    /// Puts `count` short-lived rows of about `bytes` together, by [`Edits::put_bulky`] if they are worth it.
+    pub fn put_all(&mut self, count: usize, bytes: usize, rows: impl Iterator<Item = (Vec<u8>, Bytes)>) {
+        let is_bulky = self.bulk.includes_rows(count, bytes);
+        for (key, value) in rows {
+            self.join(&[&key]);
+            if is_bulky { self.edits.put_bulky(&self.key, value) } else { self.edits.put(&self.key, &value) }
+        }
     }
 
     pub fn delete(&mut self, key: &[&[u8]]) {

@@ -137,12 +137,20 @@ impl CommitLog {
 
     pub fn write_changes(&mut self, changes: &mut Changes) {
         changes.put(&[&[HEAD_ROW]], &self.head.encode_to_vec());
-        self.dropped.drain(..).for_each(|version| changes.delete(&[&[CHUNK_ROW], &version.to_be_bytes()]));
+        // As a range wherever that is possible, since only that frees the files of bulky rows.
+        let oldest = self.chunks.first_key_value().map_or(self.head.version + 1, |(version, _)| *version);
+        if !self.dropped.is_empty() {
+            changes.delete_range(&[&[CHUNK_ROW]], &[&[CHUNK_ROW], &oldest.to_be_bytes()]);
+        }
+        for version in self.dropped.drain(..).filter(|version| *version > oldest) {
+            changes.delete(&[&[CHUNK_ROW], &version.to_be_bytes()]);
+        }
         let chunks: Vec<Chunk> = self.after(self.saved_version).cloned().collect();
-        changes.later(|changes| {
-            for chunk in chunks {
-                changes.put(&[&[CHUNK_ROW], &chunk.last_version.to_be_bytes()], &chunk.encode_to_vec());
-            }
+        changes.later(move |changes| {
+            let row = |chunk: &Chunk| {
+                ([&[CHUNK_ROW][..], &chunk.last_version.to_be_bytes()].concat(), chunk.encode_to_vec().into())
+            };
+            changes.put_all(chunks.len(), chunks.iter().map(weight).sum(), chunks.iter().map(row));
         });
         self.saved_version = self.head.version;
     }

@@ -52,16 +52,23 @@ impl AsRef<[u8]> for SmallBytes {
 impl Ord for SmallBytes {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        // Most keys differ in their first words, and comparing those takes no call to memcmp.
-        if let (Self::Inline(_, ours), Self::Inline(_, theirs)) = (self, other) {
-            for (ours, theirs) in ours.as_chunks().0.iter().zip(theirs.as_chunks().0) {
-                if ours != theirs {
-                    return u64::from_be_bytes(*ours).cmp(&u64::from_be_bytes(*theirs));
-                }
+        // Comparing words takes no call to memcmp. The padding is zeros, so it sorts before any longer key.
+        let (Self::Inline(our_len, ours), Self::Inline(their_len, theirs)) = (self, other) else {
+            return (**self).cmp(&**other);
+        };
+        for (ours, theirs) in words(ours).zip(words(theirs)) {
+            if ours != theirs {
+                return ours.cmp(&theirs);
             }
         }
-        (**self).cmp(&**other)
+        our_len.cmp(their_len)
     }
+}
+
+/// The last overlaps the one before it.
+#[inline]
+fn words(bytes: &[u8; INLINE_BYTES]) -> impl Iterator<Item = u64> {
+    bytes.as_chunks().0.iter().chain(bytes.last_chunk()).map(|word| u64::from_be_bytes(*word))
 }
 
 impl PartialOrd for SmallBytes {
