@@ -14,6 +14,8 @@ pub struct Capacity {
     used_bytes: AtomicU64,
     pub(crate) watches: Slots,
     pub(crate) scans: Slots,
+    /// Searches of undelivered batches. A scan that finds none free waits for delivery instead.
+    pub(crate) searches: Slots,
     pub(crate) reads: Slots,
     /// The reads that are made for batches, which wait their turn so as to leave room for others.
     pub(crate) observations: Slots,
@@ -32,6 +34,7 @@ impl Capacity {
             used_bytes: 0.into(),
             watches: Slots::new(1024, "watches", Reason::TooManyWatches),
             scans: Slots::new(128, "scans", Reason::TooManyReads),
+            searches: Slots::new(4, "searches", Reason::TooManyReads),
             reads: Slots::new(4096, "reads", Reason::TooManyReads),
             observations: Slots::new(1024, "reads for conditions", Reason::Overloaded),
             read_bytes: Slots::new(256 << 20, "bytes of reads", Reason::TooManyReads),

@@ -5,22 +5,26 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 use tallygrid_proto::planted::planted;
-use tallygrid_proto::v1::{DescribeRequest, DescribeResponse, FetchRequest, FetchResponse};
+use tallygrid_proto::v1::{DescribeRequest, DescribeResponse, FetchRequest, FetchResponse, ScanRequest};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tonic::Status;
 
 use super::Grid;
 use crate::disk::blocking;
-use crate::host::limited;
+use crate::host::{limited, stopping};
 use crate::layout::GroupId;
 use crate::partition::{Found, read_checkpointed};
 use crate::peer::{Failure, decode_reply};
 use crate::raft::Group;
+use crate::sequencer::Undelivered;
 use crate::shard::Shard;
-use crate::wire::{ReadPoint, call::Body};
+use crate::wire::{ReadPoint, ScanPoint, call::Body};
 
 /// How long a replica that is behind may take to catch up, before the caller is sent to another.
 const CATCH_UP_WAIT: Duration = Duration::from_millis(250);
+/// More batches are searched away from the runtime's workers.
+const INLINE_SEARCH_BYTES: usize = 512 << 10;
 
 impl Grid {
     pub async fn answer(&self, replica: &Group, body: Body) -> Result<Bytes, Failure> {
@@ -28,6 +32,7 @@ impl Grid {
             (Body::ReadPoint(shards), GroupId::Sequencer) => {
                 encoded(limited(0, self.read_point_here(replica, shards)).await)
             }
+            (Body::ScanPoint(range), GroupId::Sequencer) => encoded(self.scan_point_here(replica, range).await),
             (Body::Watch(step), GroupId::Sequencer) => encoded(self.watch_here(step).await),
             (Body::Read(read), GroupId::Shard(shard)) => {
                 let keys = read.keys.unwrap_or_default();
@@ -35,7 +40,7 @@ impl Grid {
             }
             (Body::Scan(scan), GroupId::Shard(shard)) => {
                 let range = scan.range.unwrap_or_default();
-                encoded(self.when_written(shard, scan.last_write, |shard| shard.scan(scan.version, &range)).await)
+                encoded(self.when_written(shard, scan.last_write, |shard| shard.scan(scan.last_write, &range)).await)
             }
             (Body::Fetch(request), GroupId::Partition(_)) => encoded(self.fetch_here(replica, request).await),
             (Body::Describe(request), GroupId::Partition(partition)) => {
@@ -56,6 +61,16 @@ impl Grid {
         let head = &self.sequencer.lock().log.head;
         self.demand.cut(shards, head);
         Ok(ReadPoint { version: head.version, last_writes: head.last_writes.clone() })
+    }
+
+    async fn scan_point_here(&self, sequencer: &Group, range: ScanRequest) -> Result<ScanPoint, Failure> {
+        limited(0, sequencer.confirm()).await?;
+        let Some(undelivered) = Undelivered::of(&self.sequencer.lock().log) else { return Ok(ScanPoint::default()) };
+        let Some(turn) = self.capacity.searches.try_take(1) else { return Ok(ScanPoint::default()) };
+        let is_small = undelivered.bytes <= INLINE_SEARCH_BYTES;
+        // It keeps its turn even if the caller goes away.
+        let search = move || (undelivered.scan_point(&range).unwrap_or_default(), turn).0;
+        Ok(if is_small { search() } else { spawn_blocking(search).await.map_err(|_| stopping())? })
     }
 
     /// Reads the local replica of a shard once it has applied `last_write`.

@@ -1,23 +1,24 @@
-//! Scans: every shard's part of a range, page by page at one version, merged into one order.
+//! Scans: every shard's part of a range, page by page at one version, merged into one order, with the increments
+//! that the shards have yet to get.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
 use futures::{Stream, StreamExt, stream};
 use prost::Message;
 use tallygrid_proto::v1::{Counter, Kind, Reason, ScanRequest, ScanResponse, Value};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{Grid, check_bounds};
 use crate::host::stopping;
 use crate::layout::GroupId;
 use crate::peer::decode_reply;
-use crate::wire::{ReadPoint, ShardPage, ShardScan, call::Body};
+use crate::wire::{ReadPoint, ScanPoint, ShardPage, ShardScan, Total, call::Body};
 
 /// A page closes once it has this much, which keeps it under the 4 MiB that a stub takes by default.
 const PAGE_BYTES: usize = 1 << 20;
@@ -49,6 +50,8 @@ struct Scan {
     range: ScanRequest,
     point: Arc<ReadPoint>,
     cursors: Vec<Cursor>,
+    /// What the shards' counters lack at the version.
+    gains: BTreeMap<String, Total>,
     rows_left: u64,
     counters_follow: bool,
 }
@@ -67,9 +70,20 @@ impl Grid {
         let first_pages = |point: Arc<ReadPoint>| {
             try_join_all((0..self.shards.len()).map(|shard| self.page(shard, &point, range.clone())))
         };
-        let (point, cursors) = self.at_a_read_point(u64::MAX >> (64 - self.shards.len()), first_pages).await?;
+        let ScanPoint { point, mut gains } =
+            decode_reply(self.ask_leader(GroupId::Sequencer, Body::ScanPoint(range.clone())).await?)?;
+        let at_once =
+            OptionFuture::from(point.map(Arc::new).map(async |point| (point.clone(), first_pages(point).await)));
+        let (point, cursors) = match at_once.await {
+            Some((point, Ok(cursors))) => (point, cursors),
+            Some((_, Err(status))) if status.code() != Code::OutOfRange => return Err(status),
+            _ => {
+                gains.clear();
+                self.at_a_read_point(u64::MAX >> (64 - self.shards.len()), first_pages).await?
+            }
+        };
         let rows_left = if range.limit == 0 { u64::MAX } else { range.limit };
-        let mut scan = Scan { grid: self, range, point, cursors, rows_left, counters_follow };
+        let mut scan = Scan { grid: self, range, point, cursors, gains, rows_left, counters_follow };
         let (sender, pages) = mpsc::channel(1);
         let paging = AbortOnDropHandle::new(tokio::spawn(async move {
             let _slot = slot;
@@ -92,7 +106,7 @@ impl Grid {
         point: &ReadPoint,
         range: ScanRequest,
     ) -> impl Future<Output = Result<Cursor, Status>> + use<'_> {
-        let scan = ShardScan { version: point.version, last_write: point.last_writes[shard], range: Some(range) };
+        let scan = ShardScan { last_write: point.last_writes[shard], range: Some(range) };
         async move {
             let page: ShardPage =
                 decode_reply(self.ask_any_replica(GroupId::Shard(shard as u32), Body::Scan(scan)).await?)?;
@@ -113,7 +127,20 @@ impl Scan {
             let upcoming = self.cursors.iter().enumerate().filter_map(|(shard, cursor)| {
                 Some((cursor.rows.front().map(Row::key).or(cursor.next.as_deref())?, shard))
             });
-            let Some((_, shard)) = upcoming.min().filter(|_| self.rows_left > 0) else {
+            let upcoming = upcoming.min().filter(|_| self.rows_left > 0);
+            if self.rows_left > 0
+                && self.range.kind() == Kind::Counter
+                && let Some(gain) = self.gains.first_entry()
+                && upcoming.is_none_or(|(key, _)| **gain.key() < *key)
+            {
+                // No shard has this counter yet.
+                let (key, gain) = gain.remove_entry();
+                let counter = Counter { key, total: i128::from(gain).to_string(), exists: true, expires_unix_ms: 0 };
+                bytes += page.counters.push_mut(counter).encoded_len();
+                self.rows_left -= 1;
+                continue;
+            }
+            let Some((_, shard)) = upcoming else {
                 if !std::mem::take(&mut self.counters_follow) {
                     return Ok((page, true));
                 }
@@ -123,7 +150,14 @@ impl Scan {
             };
             match self.cursors[shard].rows.pop_front() {
                 Some(Row::Value(value)) => bytes += page.values.push_mut(value).encoded_len(),
-                Some(Row::Counter(counter)) => bytes += page.counters.push_mut(counter).encoded_len(),
+                Some(Row::Counter(mut counter)) => {
+                    if let Some(gain) = self.gains.remove(&counter.key) {
+                        let total: i128 =
+                            counter.total.parse().map_err(|_| Status::internal("a total is unreadable"))?;
+                        counter.total = total.wrapping_add(gain.into()).to_string();
+                    }
+                    bytes += page.counters.push_mut(counter).encoded_len();
+                }
                 None => {
                     let rest = ScanRequest {
                         start: self.cursors[shard].next.take().unwrap_or_default(),

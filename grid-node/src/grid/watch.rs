@@ -1,5 +1,5 @@
-//! Watches, served response by response from any replica of the sequencer. A watcher holds nothing but its version, so a slow one
-//! costs no memory: it is told when it has fallen out of the commit log.
+//! Watches, served response by response from any replica of the sequencer. A watcher holds nothing but its
+//! version, so a slow one costs no memory: it is told when it has fallen out of the commit log.
 
 use std::sync::Arc;
 use std::time::Duration;

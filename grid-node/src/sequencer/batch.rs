@@ -108,12 +108,15 @@ pub fn slot(hash: u64, counter: bool) -> u64 {
 
 impl Step<'_> {
     pub fn slot(&self) -> u64 {
-        let counter = match self.action {
+        slot(self.hash, self.is_for_counter())
+    }
+
+    pub fn is_for_counter(&self) -> bool {
+        match self.action {
             Action::Guard { counter, .. } | Action::Expire(Expiry { counter, .. }) => counter,
             Action::DeleteCounter | Action::Add(_) => true,
             Action::Delete | Action::Put(_) => false,
-        };
-        slot(self.hash, counter)
+        }
     }
 
     pub fn is_guard(&self) -> bool {

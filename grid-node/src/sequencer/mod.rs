@@ -12,6 +12,7 @@ mod returned;
 pub mod runs;
 #[cfg(test)]
 mod tests;
+mod undelivered;
 
 use std::io;
 
@@ -23,6 +24,7 @@ use tallygrid_proto::planted::planted;
 
 pub use batch::{Action, Batch};
 pub use commit_log::{CommitLog, Limits, each_batch, weight};
+pub use undelivered::Undelivered;
 
 use crate::disk::{damaged, decode};
 use crate::layout::{key_hash, shard_of};
@@ -36,7 +38,7 @@ use recent::RecentWrites;
 use returned::Returned;
 
 /// Batches repeat each other's keys, so this many of them shrink enough to repay compression on every disk and link.
-const COMPRESSED_ENTRY_BYTES: usize = 64 << 10;
+const COMPRESSED_ENTRY_BYTES: usize = 4 << 10;
 
 /// The command that commits batches which [`batch::pack`] has joined.
 pub fn commit_command(packed: Vec<u8>) -> Command {

@@ -13,7 +13,7 @@ use tallygrid_proto::v1::{
 use super::runs::{self, Order};
 use super::*;
 use crate::raft::tests::{Saver, encoded};
-use crate::shard::Shard;
+use crate::shard::{Shard, is_in_range};
 use crate::verdict::only_result;
 use crate::wire::{ShardCommand, ShardVersions};
 
@@ -417,6 +417,38 @@ impl World {
         assert_eq!(scanned, model.values);
     }
 
+    /// Scans a few counters or values now, if that needs no delivery.
+    fn scan_at_once(&mut self) {
+        let key = format!("k{}", self.random.usize(..KEYS));
+        let kind = [Kind::Counter, Kind::Value][self.random.usize(..2)].into();
+        let range = match self.random.bool() {
+            true => ScanRequest { kind, prefix: key, ..ScanRequest::default() },
+            false => ScanRequest { kind, end: format!("{key}0"), start: key, ..ScanRequest::default() },
+        };
+        let Some(found) = Undelivered::of(&self.sequencer.log).unwrap().scan_point(&range) else { return };
+        let (point, model) = (found.point.unwrap(), self.models.last().unwrap());
+        assert_eq!(point.version as usize, self.models.len() - 1);
+        self.seen.extend((!found.gains.is_empty()).then_some("gained"));
+        let mut counters: BTreeMap<_, _> = found.gains.into_iter().map(|(key, gain)| (key, gain.into())).collect();
+        let mut values = BTreeMap::new();
+        for (shard, last_write) in self.shards.iter_mut().zip(point.last_writes) {
+            let rows = shard.scan(last_write, &range).unwrap().rows.unwrap();
+            for row in rows.counters {
+                assert_eq!(row.expires_unix_ms, model.deadline(&row.key, true));
+                *counters.entry(row.key).or_default() += row.total.parse::<i128>().unwrap();
+            }
+            for row in rows.values {
+                assert_eq!(row.expires_unix_ms, model.deadline(&row.key, false));
+                values.insert(row.key, row.value.unwrap());
+            }
+        }
+        let (mut model, is_asked) =
+            (model.clone(), |key: &String, kind| range.kind() == kind && is_in_range(key.as_bytes(), &range));
+        model.counters.retain(|key, _| is_asked(key, Kind::Counter));
+        model.values.retain(|key, _| is_asked(key, Kind::Value));
+        assert_eq!((counters, values), (model.counters, model.values));
+    }
+
     fn checkpoint(&mut self) {
         self.restored = self.savers[SHARDS].save_and_restore(&mut self.sequencer);
         for (shard, saver) in self.shards.iter_mut().zip(&self.savers) {
@@ -445,6 +477,7 @@ fn readers_see_whole_batches_once_whatever_is_repeated_delayed_or_restored() {
                 10 if step % 4 == 0 => world.report_memory(),
                 _ => world.read(),
             }
+            world.scan_at_once();
         }
         world.expire_all();
         assert_eq!(world.restored.digest(), world.sequencer.digest());
@@ -459,6 +492,7 @@ fn readers_see_whole_batches_once_whatever_is_repeated_delayed_or_restored() {
             "failed",
             "forgotten",
             "full",
+            "gained",
             "history",
             "old",
             "out of memory",

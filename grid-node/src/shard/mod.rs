@@ -128,7 +128,7 @@ impl Shard {
         match is_readable {
             _ if planted("read-latest") => Ok(0),
             true => Ok(self.history.len() - kept),
-            false => Err(Reason::VersionTooOld.status(format!("version {version} is no longer kept: start again"))),
+            false => Err(Reason::VersionTooOld.status("the version is no longer kept: start again")),
         }
     }
 
@@ -146,9 +146,7 @@ impl Shard {
     pub fn scan(&mut self, version: u64, range: &ScanRequest) -> Result<ShardPage, Status> {
         let runs = self.runs_since(version)?;
         let start = range.start.as_bytes().max(range.prefix.as_bytes());
-        let in_range = |key: &[u8]| {
-            key.starts_with(range.prefix.as_bytes()) && (range.end.is_empty() || key < range.end.as_bytes())
-        };
+        let in_range = |key: &[u8]| is_in_range(key, range);
         let size = (if range.limit == 0 { PAGE_ROWS } else { range.limit.min(PAGE_ROWS as u64) as usize }, PAGE_BYTES);
         let mut rows = ScanResponse { version, ..ScanResponse::default() };
         let next = if range.kind() == Kind::Counter {
@@ -184,6 +182,10 @@ impl Shard {
             expires_unix_ms: self.counters.deadline(key, runs_back),
         }
     }
+}
+
+pub fn is_in_range(key: &[u8], ScanRequest { prefix, start, end, .. }: &ScanRequest) -> bool {
+    key.starts_with(prefix.as_bytes()) && key >= start.as_bytes() && (end.is_empty() || key < end.as_bytes())
 }
 
 pub fn check_read_bytes(bytes: usize) -> Result<(), Status> {

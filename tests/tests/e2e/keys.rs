@@ -1,12 +1,13 @@
 //! Conditions, returned totals and expiry, through a bare stub, the Rust client and the command line.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use tallygrid_client::{Batch, Client, Error, Expiry, KeyRange};
 use tallygrid_proto::v1::condition::Test;
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
-use tallygrid_proto::v1::{CommitRequest, Condition, OpenSessionRequest, Reason};
+use tallygrid_proto::v1::{CommitRequest, Condition, Kind, OpenSessionRequest, Reason, ScanRequest};
 use tallygrid_proto::{EncodedBatch, transport};
 use tallygrid_tests::replicas;
 
@@ -19,6 +20,37 @@ async fn commit(client: &Client, build: impl FnOnce(&mut Batch) -> &mut Batch) -
     let mut batch = Batch::new();
     build(&mut batch);
     client.commit(batch).await
+}
+
+#[tokio::test]
+async fn a_scan_straight_after_increments_has_them_in_order_across_pages_and_within_its_limit() -> Result<()> {
+    let cluster = grid(3).await?;
+    let (client, mut random, mut model) = (cluster.client(), fastrand::Rng::with_seed(1), BTreeMap::new());
+    // The first round fills more than a page of each shard.
+    for (round, size) in [15_000].into_iter().chain([60; 20]).enumerate() {
+        let mut batch = Batch::new();
+        for _ in 0..size {
+            let (key, delta) = (format!("n/{}", random.u32(..30_000)), [0, -1, i64::MAX][random.usize(..3)]);
+            batch.add(&key, delta);
+            *model.entry(key).or_insert(0) += i128::from(delta);
+        }
+        batch.add("a", 1).add("n/last", 1).add("z", 1);
+        *model.entry("n/last".into()).or_insert(0) += 1;
+        let version = client.commit(batch).await?;
+        let (start, limit) = (["", "n/2"][round % 2], [0, 0, 700][round % 3]);
+        let range = KeyRange { start: start.into(), limit, ..KeyRange::prefix("n/") };
+        let mut expected = Vec::from_iter(model.range(range.start.clone()..).map(|(key, total)| (key.clone(), *total)));
+        expected.truncate(if limit == 0 { usize::MAX } else { limit as usize });
+        assert!(client.list_counters(&range).await? == (version, expected), "round {round}");
+    }
+    commit(&client, |batch| batch.put("both/v", "1")).await?;
+    for total in 1..=20 {
+        commit(&client, |batch| batch.add("both/a", 1)).await?;
+        let both = ScanRequest { kind: Kind::Both.into(), prefix: "both/".into(), ..ScanRequest::default() };
+        let page = stub(&cluster, 1).scan(both).await?.into_inner().message().await?.unwrap();
+        assert_eq!((page.values.len(), page.counters.len(), &page.counters[0].total), (1, 1, &total.to_string()));
+    }
+    Ok(())
 }
 
 #[tokio::test]
