@@ -28,6 +28,9 @@ use output::{Format, Rows};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+/// How long a server keeps freed memory. Logs and checkpoints free much and soon need it again, and faulting it back in
+/// stalls commits.
+const PURGE_DELAY_MS: std::ffi::c_long = 5000;
 
 /// A replicated in-memory grid, with exact live totals for meter readings.
 #[derive(Parser)]
@@ -147,6 +150,9 @@ async fn main() -> ExitCode {
         Cli::from_arg_matches(&command_line().get_matches()).unwrap_or_else(|error| error.exit());
     let is_server = matches!(command, Command::Serve(_));
     logs.install(is_server);
+    if is_server {
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MS);
+    }
     let code = exit::report(command.run(&global).await);
     if is_server {
         // An ordinary exit destroys RocksDB's statics under the threads that still use them, which aborts the process.
