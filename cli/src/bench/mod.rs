@@ -128,6 +128,7 @@ fn milliseconds(microseconds: &Histogram<u64>, quantile: f64) -> Cell<'static> {
 }
 
 pub fn run(command: Command, global: &Global) -> anyhow::Result<()> {
+    let other_threads = tokio::runtime::Handle::current();
     // One thread, which leaves the other cores to the nodes when they share a machine.
     tokio::task::block_in_place(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -136,7 +137,9 @@ pub fn run(command: Command, global: &Global) -> anyhow::Result<()> {
                 Command::Batch { load, per_second: Some(rate), .. } => offer(&load, rate, global).await,
                 Command::Batch { load, depth, unary, per_second: None } => batches(&load, depth, unary, global).await,
                 Command::Read { load, keys } => reads(&load, keys as usize, global).await,
-                Command::Readings { per_second, seconds } => readings::run(per_second, seconds, global).await,
+                Command::Readings { per_second, seconds } => {
+                    readings::run(per_second, seconds, other_threads, global).await
+                }
             }
         })
     })

@@ -12,6 +12,7 @@ use tallygrid_pipeline::metering::record::STREAM;
 use tallygrid_proto::v1::{
     ImportMetersRequest, IngestRequest, ListReadingsRequest, MeterRow, ReadingColumns, RollupRequest,
 };
+use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -38,7 +39,7 @@ struct Feed {
     turn: usize,
 }
 
-pub async fn run(per_second: u32, seconds: u32, global: &Global) -> Result<()> {
+pub async fn run(per_second: u32, seconds: u32, other_threads: Handle, global: &Global) -> Result<()> {
     let client = global.client()?;
     let metering = Metering::new(client.clone());
     let system = metering.describe().await?;
@@ -53,9 +54,13 @@ pub async fn run(per_second: u32, seconds: u32, global: &Global) -> Result<()> {
 
     let no_counts = vec![Counts::new(); system.partitions as usize];
     let (mut acknowledged, counted) = (no_counts.clone(), RefCell::new(no_counts));
-    // Whoever asks is another user than the feed, with a connection and a task of their own.
+    // Whoever asks is another user than the feed, with a connection and a thread of their own.
     let fed = CancellationToken::new();
-    let asking = tokio::spawn(ask(Metering::new(global.client()?), meter, fed.clone()));
+    let asker = {
+        let _there = other_threads.enter();
+        Metering::new(global.client()?)
+    };
+    let asking = other_threads.spawn(ask(asker, meter, fed.clone()));
     let (started, mut took) = (Instant::now(), Duration::ZERO);
     let feeding = async {
         let mut counts = vec![0; acknowledged.len()];
@@ -163,8 +168,9 @@ async fn follow(watch: &mut Watch, counted: &RefCell<Vec<Counts>>) -> Result<()>
 async fn ask(metering: Metering, meter: String, stop: CancellationToken) -> Result<[Histogram<u64>; 2]> {
     let (mut year, mut month) = (Histogram::new(3)?, Histogram::new(3)?);
     let text = |text: &str| text.to_owned();
-    let (level, window, from, to) = (text("all"), text("day"), text("2019-01-01"), text("2020-01-01"));
-    let days = RollupRequest { level, window, from, to, ..RollupRequest::default() };
+    // With no end, so that it has the days that are being added to.
+    let (level, window, from) = (text("all"), text("day"), text("2019-01-01"));
+    let days = RollupRequest { level, window, from, ..RollupRequest::default() };
     let readings = ListReadingsRequest { meter, from: text("2019-06-01"), to: text("2019-07-01") };
     while !stop.is_cancelled() {
         let (asked, mut rows) = (Instant::now(), 0);
@@ -173,14 +179,15 @@ async fn ask(metering: Metering, meter: String, stop: CancellationToken) -> Resu
             rows += page.totals.len();
         }
         year.record(asked.elapsed().as_micros() as u64)?;
+        ensure!(rows >= 365, "a year of days came to {rows} rows");
 
-        let asked = Instant::now();
+        let (asked, mut rows) = (Instant::now(), 0);
         let mut pages = metering.call(readings.clone(), rpc!(list_readings)).await?;
         while let Some(page) = next(&mut pages).await? {
             rows += page.readings.len();
         }
         month.record(asked.elapsed().as_micros() as u64)?;
-        ensure!(rows == 365 + 30 * 24, "a year of days and a month of hours came to {rows} rows");
+        ensure!(rows == 30 * 24, "a month of hours came to {rows} rows");
         sleep(QUERY_PAUSE).await;
     }
     Ok([year, month])
