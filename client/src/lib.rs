@@ -53,7 +53,7 @@ pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 pub struct Client {
     nodes: Arc<Nodes>,
     committer: Committer,
-    shared_reads: SharedReads,
+    shared_reads: Arc<SharedReads>,
     /// The first node's service, if that node is in this process.
     own_streams: Option<Arc<dyn StreamService>>,
 }
@@ -83,7 +83,7 @@ impl Client {
 
     fn over(nodes: Nodes) -> Self {
         let nodes = Arc::new(nodes);
-        let (committer, shared_reads) = (Committer::spawn(nodes.clone()), SharedReads::spawn(nodes.clone()));
+        let (committer, shared_reads) = (Committer::spawn(nodes.clone()), SharedReads::spawn(nodes.clone()).into());
         Self { committer, shared_reads, nodes, own_streams: None }
     }
 

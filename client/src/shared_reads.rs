@@ -22,11 +22,10 @@ const SHARED_CALL_TIMEOUT: Duration = Duration::from_millis(500);
 
 type Queued = (ReadRequest, oneshot::Sender<ReadResponse>);
 
-#[derive(Clone)]
 pub struct SharedReads {
     queue: mpsc::Sender<Queued>,
-    /// Each read that is under way holds a reference to the inner one.
-    under_way: Arc<Arc<()>>,
+    /// Each read that is under way holds a reference.
+    under_way: Arc<()>,
 }
 
 impl SharedReads {
@@ -48,7 +47,7 @@ impl SharedReads {
         keys: usize,
         alone: impl Future<Output = Result<ReadResponse, E>>,
     ) -> Result<ReadResponse, E> {
-        let under_way = Arc::clone(&*self.under_way);
+        let under_way = self.under_way.clone();
         let has_company = Arc::strong_count(&under_way) > 2;
         if has_company && keys <= SHARED_READ_KEYS {
             let (reply, answer) = oneshot::channel();
