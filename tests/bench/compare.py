@@ -61,6 +61,11 @@ def comparisons(binary: Path, seconds: int, elections: list[int]) -> list[Compar
     def on_valkey(connections: int, depth: int) -> Callable[[], Rate]:
         return lambda: valkey.batch(connections, depth, brief)
 
+    def reads(name: str, work: str, keys: int, flags: str = "") -> Comparison:
+        return Comparison(
+            name, work, bench(f"read --keys {keys} {flags}", brief), "Valkey", lambda: valkey.read(keys, 64)
+        )
+
     full, small = DATA / "pipeline", DATA / "pipeline-small"
     readings, brief = workload.METERS * workload.ROUNDS, min(seconds, 10)
     return [
@@ -68,8 +73,10 @@ def comparisons(binary: Path, seconds: int, elections: list[int]) -> list[Compar
         Comparison("callers", "batch, 64 callers of the Rust client", bench("batch"), "Valkey", on_valkey(64, 1)),
         Comparison("unary", "batch, 64 unary stubs", bench("batch --unary"), "Valkey", on_valkey(64, 1)),
         Comparison("latency", "batch, 1 client", bench("batch --clients 1", brief), "Valkey", on_valkey(1, 1), True),
-        Comparison("read-1", "read of 1 key", bench("read", brief), "Valkey", lambda: valkey.read(1, 64)),
-        Comparison("read-12", "read of 12 keys", bench("read --keys 12", brief), "Valkey", lambda: valkey.read(12, 64)),
+        reads("read-1", "read of 1 key, 64 callers of the Rust client", 1),
+        reads("read-12", "read of 12 keys, 64 callers of the Rust client", 12),
+        reads("read-1-unary", "read of 1 key, 64 unary stubs", 1, "--unary"),
+        reads("read-12-unary", "read of 12 keys, 64 unary stubs", 12, "--unary"),
         Comparison("pipeline-1", "pipeline, `tallygrid up`", lambda: pipeline(1), "Flink", on_flink),
         Comparison("pipeline-3", "pipeline, 3 nodes", lambda: pipeline(3), "PostgreSQL", on_postgres),
     ]

@@ -14,6 +14,7 @@ use clap::{Args, Subcommand, value_parser};
 use futures::{StreamExt, TryStreamExt, stream};
 use hdrhistogram::Histogram;
 use tallygrid_client::{Client, KeyRange};
+use tallygrid_proto::v1::ReadRequest;
 use tokio::task::{JoinSet, LocalSet};
 
 use crate::Global;
@@ -48,6 +49,9 @@ pub enum Command {
         /// Counters in each read
         #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=TOTALS_PER_BATCH as i64))]
         keys: u32,
+        /// Make each caller a plain unary stub on its own connection, instead of sharing one Rust client
+        #[arg(long)]
+        unary: bool,
     },
     /// On an empty system, feed readings at a steady rate, and time their totals and two queries meanwhile
     Readings {
@@ -136,7 +140,7 @@ pub fn run(command: Command, global: &Global) -> anyhow::Result<()> {
             match command {
                 Command::Batch { load, per_second: Some(rate), .. } => offer(&load, rate, global).await,
                 Command::Batch { load, depth, unary, per_second: None } => batches(&load, depth, unary, global).await,
-                Command::Read { load, keys } => reads(&load, keys as usize, global).await,
+                Command::Read { load, keys, unary } => reads(&load, keys as usize, unary, global).await,
                 Command::Readings { per_second, seconds } => {
                     readings::run(per_second, seconds, other_threads, global).await
                 }
@@ -193,14 +197,24 @@ async fn check_sum(client: &Client, load: &Load, before: i128, committed: u64, u
     Ok(())
 }
 
-async fn reads(load: &Load, keys: usize, global: &Global) -> anyhow::Result<()> {
+async fn reads(load: &Load, keys: usize, unary: bool, global: &Global) -> anyhow::Result<()> {
     let (client, run) = (global.client()?, Run::new(load)?);
-    let caller = |client: Client| {
-        async move |workload: &Workload, turn| {
-            Ok(client.read(&[], &workload.totals(turn).take(keys).collect::<Vec<_>>()).await.map(drop)?)
-        }
-    };
-    run.drive(std::iter::repeat_n(client, load.clients as usize).map(caller)).await?;
+    if unary {
+        let caller = |mut stub: Stub| {
+            async move |workload: &Workload, turn| {
+                let counters = workload.totals(turn).take(keys).map(Into::into).collect();
+                Ok(stub.grid.read(ReadRequest { values: Vec::new(), counters }).await.map(drop)?)
+            }
+        };
+        run.drive(stubs(&client, load, global).await?.into_iter().map(caller)).await?;
+    } else {
+        let caller = |client: Client| {
+            async move |workload: &Workload, turn| {
+                Ok(client.read(&[], &workload.totals(turn).take(keys).collect::<Vec<_>>()).await.map(drop)?)
+            }
+        };
+        run.drive(std::iter::repeat_n(client, load.clients as usize).map(caller)).await?;
+    }
     run.report(global)
 }
 
