@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tallygrid_proto::slots::Slots;
 use tallygrid_proto::v1::Reason;
+
+use crate::memory;
 
 #[derive(Debug)]
 pub struct Capacity {
@@ -30,7 +31,7 @@ impl Capacity {
     /// checkpoints and the pipelines.
     pub fn new(memory_bytes: Option<u64>) -> Arc<Self> {
         Arc::new(Self {
-            memory_bytes: memory_bytes.or_else(|| Some(usable_memory_bytes()? / 2)).unwrap_or(u64::MAX / 2),
+            memory_bytes: memory_bytes.or_else(|| Some(memory::usable_bytes()? / 2)).unwrap_or(u64::MAX / 2),
             used_bytes: 0.into(),
             watches: Slots::new(1024, "watches", Reason::TooManyWatches),
             scans: Slots::new(128, "scans", Reason::TooManyReads),
@@ -55,14 +56,6 @@ impl Capacity {
     pub(crate) fn usage(&self) -> Usage<'_> {
         Usage { capacity: self, bytes: 0 }
     }
-}
-
-fn usable_memory_bytes() -> Option<u64> {
-    let (mut system, pid) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
-    system.refresh_memory();
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, ProcessRefreshKind::nothing());
-    let cgroup = system.process(pid).and_then(|process| process.cgroup_limits()).or_else(|| system.cgroup_limits());
-    cgroup.map(|limits| limits.total_memory).into_iter().chain([system.total_memory()]).filter(|bytes| *bytes > 0).min()
 }
 
 /// One keyspace's part of a node's memory, which counts until this is dropped.

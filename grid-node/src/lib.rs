@@ -18,6 +18,7 @@ mod grid;
 mod host;
 mod identity;
 mod layout;
+mod memory;
 mod metrics;
 mod partition;
 mod peer;

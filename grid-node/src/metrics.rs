@@ -9,6 +9,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::host::HostHandle;
+use crate::memory;
 use crate::raft::Group;
 
 #[derive(Clone)]
@@ -51,7 +52,7 @@ impl Collector for Gauges {
         let unheard = catalog.members.iter().filter(|member| !host.is_heard(member.number)).count();
         let disk_bytes = host.disk.log.stored_bytes() + host.disk.state.stored_bytes();
         for (name, help, value) in [
-            ("memory_bytes", "Resident memory of the process", resident_bytes()),
+            ("memory_bytes", "Resident memory of the process", memory::resident_bytes()),
             (
                 "key_bytes",
                 "Estimated memory of the keys in this node's shards",
@@ -90,10 +91,4 @@ impl Collector for Gauges {
         by_group("term", "Each group's Raft term, which rises with every election and hand-over", Group::term)?;
         Ok(())
     }
-}
-
-fn resident_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?.split_whitespace().next()?;
-    Some(kibibytes.parse::<u64>().ok()? << 10)
 }
