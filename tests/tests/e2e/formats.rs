@@ -23,8 +23,7 @@ fn unpack(format: u32) -> Result<TempDir> {
 }
 
 async fn rows(cluster: &Cluster, command: &str) -> Result<String> {
-    let args: Vec<&str> = command.split(' ').chain(["--format", "csv"]).collect();
-    Ok(cluster.run(&args).await?.lines().skip(1).collect::<Vec<_>>().join(" "))
+    Ok(lines(cluster, command).await?.join(" "))
 }
 
 async fn first_record(cluster: &Cluster, stream: &str, partition: u32) -> Result<Vec<u8>> {

@@ -21,6 +21,21 @@ pub fn cluster(nodes: u32) -> Builder {
     Cluster::builder(binary()).nodes(nodes)
 }
 
+/// Runs a command whose arguments hold no spaces, and returns its answer as CSV.
+pub async fn answer(cluster: &Cluster, command: &str) -> Result<String> {
+    cluster.run(&["--format", "csv"].into_iter().chain(command.split(' ')).collect::<Vec<_>>()).await
+}
+
+/// The lines of such an answer, without its header.
+pub async fn lines(cluster: &Cluster, command: &str) -> Result<Vec<String>> {
+    Ok(answer(cluster, command).await?.lines().skip(1).map(Into::into).collect())
+}
+
+/// The same, in cells, none of which may hold a comma.
+pub async fn table(cluster: &Cluster, command: &str) -> Result<Vec<Vec<String>>> {
+    Ok(lines(cluster, command).await?.iter().map(|line| line.split(',').map(Into::into).collect()).collect())
+}
+
 /// Waits for a condition, and panics if it does not come about.
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;

@@ -8,8 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use crate::harness::*;
 
 async fn streams(cluster: &Cluster, command: &str) -> Result<Vec<String>> {
-    let args: Vec<&str> = ["streams", "--format", "csv"].into_iter().chain(command.split(' ')).collect();
-    Ok(cluster.run(&args).await?.lines().skip(1).map(Into::into).collect())
+    lines(cluster, &format!("streams {command}")).await
 }
 
 #[tokio::test]

@@ -36,12 +36,6 @@ async fn assert_refused(cluster: &Cluster, args: &[&str], cause: &str) {
     assert!(refusal.contains(cause), "{refusal}");
 }
 
-/// The rows of a command's answer, without its header.
-async fn table(cluster: &Cluster, command: &str) -> Result<Vec<Vec<String>>> {
-    let args: Vec<&str> = command.split(' ').chain(["--format", "csv"]).collect();
-    Ok(cluster.run(&args).await?.lines().skip(1).map(|line| line.split(',').map(Into::into).collect()).collect())
-}
-
 /// Meter `m` uses `m + 1` an hour.
 fn readings(meters: Range<u64>, hours: Range<u64>) -> String {
     let row = |meter: u64, hour: u64| format!("m{meter},{},{}\n", FIRST_HOUR + hour * 3600, hour * (meter + 1));

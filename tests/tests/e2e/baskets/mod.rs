@@ -127,9 +127,7 @@ impl Feed {
 
 /// Runs `tallygrid baskets` against one process, and returns the rows that it prints.
 async fn baskets(cluster: &Cluster, process: u32, args: &str) -> Result<Vec<Vec<String>>> {
-    let args: Vec<_> = ["baskets"].into_iter().chain(args.split(' ')).collect();
-    let output = cluster.run(&[&args[..], &["--addr", cluster.address(process), "--format", "csv"]].concat()).await?;
-    Ok(output.lines().skip(1).map(|line| line.split(',').map(String::from).collect()).collect())
+    table(cluster, &format!("baskets {args} --addr {}", cluster.address(process))).await
 }
 
 /// Waits until every copy is complete, and returns each server's count of rows.

@@ -34,8 +34,7 @@ async fn import(cluster: &Cluster, table: &str) -> Result<String> {
 
 /// Runs a command whose arguments hold no spaces, and returns these columns of each row, joined by commas.
 async fn ask(cluster: &Cluster, command: &str, columns: &str) -> Result<Vec<String>> {
-    let args: Vec<&str> = command.split(' ').chain(["--format", "csv"]).collect();
-    let answer = cluster.run(&args).await?;
+    let answer = answer(cluster, command).await?;
     let mut table = csv::Reader::from_reader(answer.as_bytes());
     let header = table.headers()?.clone();
     let place = |name| header.iter().position(|column| column == name).expect("the answer has the column");
