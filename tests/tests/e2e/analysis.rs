@@ -244,6 +244,25 @@ async fn totals_go_on_while_the_baskets_are_away_and_late_readings_count_when_th
 }
 
 #[tokio::test]
+async fn a_level_can_be_asked_for_at_once_from_a_process_that_missed_its_import() -> Result<()> {
+    let cluster = cluster(1).service(["ingest"]).start().await?;
+    let (mut api, mut other) = (Metering::at(cluster.address(1))?, Metering::at(cluster.address(2))?);
+    api.ingest(0, round(0).chain(round(1))).await?;
+    api.catch_up().await?;
+    assert_eq!(other.total().await?, 50 * ONE);
+
+    cluster.pause(2).await?;
+    api.import("street", ["m0,high".into()]).await?;
+    api.catch_up().await?;
+    // The call is waiting in its socket when the process wakes.
+    let (streets, resumed) = tokio::join!(other.rollup("street", "year", None), cluster.resume(2));
+    resumed?;
+    let streets: Vec<_> = streets?.into_iter().map(|row| format!("{} {}", row.member, row.total)).collect();
+    assert_eq!(streets, ["high 1", "unassigned 49"]);
+    Ok(())
+}
+
+#[tokio::test]
 async fn bad_rows_are_refused_by_place_and_cause_while_the_rest_is_stored() -> Result<()> {
     let cluster = cluster(1).start().await?;
     let mut api = Metering::at(cluster.address(1))?;

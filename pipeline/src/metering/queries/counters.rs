@@ -129,7 +129,11 @@ impl Counters {
 }
 
 pub async fn rollup(sources: &Sources, request: &RollupRequest, pages: &Pages<RollupResponse>) -> Result<(), Status> {
-    let mut counters = Counters::new(&sources.catalog.outline().await?, request)?;
+    // Levels and windows are only ever added, so a request that this process's dictionary accepts needs no newer one.
+    let mut counters = match sources.catalog.known_outline().and_then(|outline| Counters::new(&outline, request)) {
+        Ok(counters) => counters,
+        Err(_) => Counters::new(&sources.catalog.outline().await?, request)?,
+    };
     loop {
         // When a watch has fallen behind, rows that have gone meanwhile must be sent too.
         let mut cells: BTreeSet<Cell> = counters.sums.keys().cloned().collect();
