@@ -1,7 +1,7 @@
-//! Scans: every shard's part of a range, page by page at one version, merged into one order, with the increments
-//! that the shards have yet to get.
+//! Scans: every shard's part of a range, page by page at one version, merged into one order, with the writes that
+//! the shards have yet to get.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use super::{Grid, check_bounds};
 use crate::host::stopping;
 use crate::layout::GroupId;
 use crate::peer::decode_reply;
-use crate::wire::{ReadPoint, ScanPoint, ShardPage, ShardScan, Total, call::Body};
+use crate::wire::{ReadPoint, ScanPoint, ShardPage, ShardScan, call::Body};
 
 /// A page closes once it has this much, which keeps it under the 4 MiB that a stub takes by default.
 const PAGE_BYTES: usize = 1 << 20;
@@ -37,6 +37,23 @@ impl Row {
             Self::Counter(counter) => &counter.key,
         }
     }
+
+    /// A shard's row after what has yet to reach it.
+    fn after(self, undelivered: Option<Self>) -> Result<Self, Status> {
+        let total = |row: &Counter| row.total.parse::<i128>().map_err(|_| Status::internal("a total is unreadable"));
+        Ok(match (self, undelivered) {
+            (Self::Counter(counter), Some(Self::Counter(gain))) => {
+                Self::Counter(Counter { total: total(&counter)?.wrapping_add(total(&gain)?).to_string(), ..counter })
+            }
+            (row, put) => put.unwrap_or(row),
+        })
+    }
+}
+
+/// The values, then the counters.
+fn rows(page: Option<ScanResponse>) -> VecDeque<Row> {
+    let ScanResponse { values, counters, .. } = page.unwrap_or_default();
+    values.into_iter().map(Row::Value).chain(counters.into_iter().map(Row::Counter)).collect()
 }
 
 /// The rows of one shard that have come and are not yet passed on, and where its next page starts.
@@ -50,8 +67,8 @@ struct Scan {
     range: ScanRequest,
     point: Arc<ReadPoint>,
     cursors: Vec<Cursor>,
-    /// What the shards' counters lack at the version.
-    gains: BTreeMap<String, Total>,
+    /// What the shards lack at the version.
+    undelivered: VecDeque<Row>,
     rows_left: u64,
     counters_follow: bool,
 }
@@ -70,7 +87,7 @@ impl Grid {
         let first_pages = |point: Arc<ReadPoint>| {
             try_join_all((0..self.shards.len()).map(|shard| self.page(shard, &point, range.clone())))
         };
-        let ScanPoint { point, mut gains } =
+        let ScanPoint { point, mut undelivered } =
             decode_reply(self.ask_leader(GroupId::Sequencer, Body::ScanPoint(range.clone())).await?)?;
         let at_once =
             OptionFuture::from(point.map(Arc::new).map(async |point| (point.clone(), first_pages(point).await)));
@@ -78,12 +95,13 @@ impl Grid {
             Some((point, Ok(cursors))) => (point, cursors),
             Some((_, Err(status))) if status.code() != Code::OutOfRange => return Err(status),
             _ => {
-                gains.clear();
+                undelivered = None;
                 self.at_a_read_point(u64::MAX >> (64 - self.shards.len()), first_pages).await?
             }
         };
         let rows_left = if range.limit == 0 { u64::MAX } else { range.limit };
-        let mut scan = Scan { grid: self, range, point, cursors, gains, rows_left, counters_follow };
+        let mut scan =
+            Scan { grid: self, range, point, cursors, undelivered: rows(undelivered), rows_left, counters_follow };
         let (sender, pages) = mpsc::channel(1);
         let paging = AbortOnDropHandle::new(tokio::spawn(async move {
             let _slot = slot;
@@ -110,11 +128,7 @@ impl Grid {
         async move {
             let page: ShardPage =
                 decode_reply(self.ask_any_replica(GroupId::Shard(shard as u32), Body::Scan(scan)).await?)?;
-            let ScanResponse { values, counters, .. } = page.rows.unwrap_or_default();
-            Ok(Cursor {
-                rows: values.into_iter().map(Row::Value).chain(counters.into_iter().map(Row::Counter)).collect(),
-                next: page.next,
-            })
+            Ok(Cursor { rows: rows(page.rows), next: page.next })
         }
     }
 }
@@ -124,51 +138,43 @@ impl Scan {
     async fn next_page(&mut self) -> Result<(ScanResponse, bool), Status> {
         let (mut page, mut bytes) = (ScanResponse { version: self.point.version, ..ScanResponse::default() }, 0);
         while bytes < PAGE_BYTES {
+            bytes += match self.next_row().await? {
+                Some(Row::Value(value)) => page.values.push_mut(value).encoded_len(),
+                Some(Row::Counter(counter)) => page.counters.push_mut(counter).encoded_len(),
+                None => return Ok((page, true)),
+            };
+            self.rows_left -= 1;
+        }
+        Ok((page, false))
+    }
+
+    async fn next_row(&mut self) -> Result<Option<Row>, Status> {
+        while self.rows_left > 0 {
             let upcoming = self.cursors.iter().enumerate().filter_map(|(shard, cursor)| {
                 Some((cursor.rows.front().map(Row::key).or(cursor.next.as_deref())?, shard))
             });
-            let upcoming = upcoming.min().filter(|_| self.rows_left > 0);
-            if self.rows_left > 0
-                && self.range.kind() == Kind::Counter
-                && let Some(gain) = self.gains.first_entry()
-                && upcoming.is_none_or(|(key, _)| **gain.key() < *key)
-            {
-                // No shard has this counter yet.
-                let (key, gain) = gain.remove_entry();
-                let counter = Counter { key, total: i128::from(gain).to_string(), exists: true, expires_unix_ms: 0 };
-                bytes += page.counters.push_mut(counter).encoded_len();
-                self.rows_left -= 1;
-                continue;
+            let (upcoming, is_at_counters) = (upcoming.min(), self.range.kind() == Kind::Counter);
+            let is_due = |row: &Row| matches!(row, Row::Counter(_)) == is_at_counters;
+            let is_first = |row: &Row| upcoming.is_none_or(|(key, _)| row.key() < key);
+            // No shard has this key yet.
+            if let Some(row) = self.undelivered.pop_front_if(|row| is_due(row) && is_first(row)) {
+                return Ok(Some(row));
             }
             let Some((_, shard)) = upcoming else {
                 if !std::mem::take(&mut self.counters_follow) {
-                    return Ok((page, true));
+                    break;
                 }
                 self.range.set_kind(Kind::Counter);
                 self.cursors.iter_mut().for_each(|cursor| cursor.next = Some(self.range.start.clone()));
                 continue;
             };
-            match self.cursors[shard].rows.pop_front() {
-                Some(Row::Value(value)) => bytes += page.values.push_mut(value).encoded_len(),
-                Some(Row::Counter(mut counter)) => {
-                    if let Some(gain) = self.gains.remove(&counter.key) {
-                        let total: i128 =
-                            counter.total.parse().map_err(|_| Status::internal("a total is unreadable"))?;
-                        counter.total = total.wrapping_add(gain.into()).to_string();
-                    }
-                    bytes += page.counters.push_mut(counter).encoded_len();
-                }
-                None => {
-                    let rest = ScanRequest {
-                        start: self.cursors[shard].next.take().unwrap_or_default(),
-                        ..self.range.clone()
-                    };
-                    self.cursors[shard] = self.grid.page(shard, &self.point, rest).await?;
-                    continue;
-                }
+            if let Some(row) = self.cursors[shard].rows.pop_front() {
+                let undelivered = self.undelivered.pop_front_if(|later| is_due(later) && later.key() == row.key());
+                return row.after(undelivered).map(Some);
             }
-            self.rows_left -= 1;
+            let rest = ScanRequest { start: self.cursors[shard].next.take().unwrap_or_default(), ..self.range.clone() };
+            self.cursors[shard] = self.grid.page(shard, &self.point, rest).await?;
         }
-        Ok((page, false))
+        Ok(None)
     }
 }

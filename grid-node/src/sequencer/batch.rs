@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
+use memchr::memmem::Finder;
 use prost::encoding::{WireType, decode_varint, encode_key, encode_varint};
 use tallygrid_proto::commit_field as field;
 use tallygrid_proto::limits::{BATCH_BYTES, BATCH_PROBES, KEY_BYTES, VALUE_BYTES};
@@ -323,6 +324,21 @@ fn varint(rest: &mut &[u8]) -> Option<u64> {
         }
         _ => decode_varint(rest).ok(),
     }
+}
+
+/// The fields of an encoded batch in which some text begins. Each can be read as a batch, and passing over the others
+/// costs far less than reading them.
+pub fn fields_with<'a>(mut encoded: &'a [u8], text: &Finder) -> impl Iterator<Item = &'a [u8]> {
+    std::iter::from_fn(move || {
+        let from_text = encoded.len() - text.find(encoded)?;
+        loop {
+            let from_field = encoded;
+            next_field(&mut encoded)?;
+            if encoded.len() < from_text {
+                return Some(&from_field[..from_field.len() - encoded.len()]);
+            }
+        }
+    })
 }
 
 /// The batches in an encoded `CommitStreamRequest` that [`pack`] wrote.

@@ -7,7 +7,7 @@ use tallygrid_proto::limits::{BATCH_PROBES, KEY_BYTES, VALUE_BYTES};
 use tallygrid_proto::v1::condition::Test;
 use tallygrid_proto::v1::{
     CommitRequest, Condition, Counter, Expiry, Guard, Increment, Kind, Put, ReadRequest, ReadResponse, ScanRequest,
-    Value,
+    ScanResponse, Value,
 };
 
 use super::runs::{self, Order};
@@ -428,8 +428,11 @@ impl World {
         let Some(found) = Undelivered::of(&self.sequencer.log).unwrap().scan_point(&range) else { return };
         let (point, model) = (found.point.unwrap(), self.models.last().unwrap());
         assert_eq!(point.version as usize, self.models.len() - 1);
-        self.seen.extend((!found.gains.is_empty()).then_some("gained"));
-        let mut counters: BTreeMap<_, _> = found.gains.into_iter().map(|(key, gain)| (key, gain.into())).collect();
+        let ScanResponse { values: puts, counters: gains, .. } = found.undelivered.unwrap();
+        self.seen
+            .extend((!gains.is_empty()).then_some("gained").into_iter().chain((!puts.is_empty()).then_some("put")));
+        let mut counters: BTreeMap<_, i128> =
+            gains.into_iter().map(|row| (row.key, row.total.parse().unwrap())).collect();
         let mut values = BTreeMap::new();
         for (shard, last_write) in self.shards.iter_mut().zip(point.last_writes) {
             let rows = shard.scan(last_write, &range).unwrap().rows.unwrap();
@@ -437,11 +440,11 @@ impl World {
                 assert_eq!(row.expires_unix_ms, model.deadline(&row.key, true));
                 *counters.entry(row.key).or_default() += row.total.parse::<i128>().unwrap();
             }
-            for row in rows.values {
-                assert_eq!(row.expires_unix_ms, model.deadline(&row.key, false));
-                values.insert(row.key, row.value.unwrap());
-            }
+            values.extend(rows.values.into_iter().map(|row| (row.key.clone(), row)));
         }
+        values.extend(puts.into_iter().map(|row| (row.key.clone(), row)));
+        assert!(values.values().all(|row| row.expires_unix_ms == model.deadline(&row.key, false)));
+        let values: BTreeMap<_, _> = values.into_iter().map(|(key, row)| (key, row.value.unwrap())).collect();
         let (mut model, is_asked) =
             (model.clone(), |key: &String, kind| range.kind() == kind && is_in_range(key.as_bytes(), &range));
         model.counters.retain(|key, _| is_asked(key, Kind::Counter));
@@ -496,6 +499,7 @@ fn readers_see_whole_batches_once_whatever_is_repeated_delayed_or_restored() {
             "history",
             "old",
             "out of memory",
+            "put",
             "reprieved",
             "repeat",
             "returned again",
@@ -606,4 +610,15 @@ fn no_bytes_make_the_reader_panic_or_disagree_with_prost() {
         }
     }
     assert!(accepted > 1000);
+}
+
+#[test]
+fn a_scan_takes_no_part_of_a_value_for_a_write() {
+    let mut sequencer = opened(SMALL);
+    let lookalike = Put { key: "other".into(), value: adding(1, "k/false").encode_to_vec().into() };
+    apply(&mut sequencer, packed([CommitRequest { puts: vec![lookalike], ..adding(1, "k/true") }.encode_to_vec()]));
+    let range = ScanRequest { kind: Kind::Both.into(), prefix: "k/".into(), ..ScanRequest::default() };
+    let found = Undelivered::of(&sequencer.log).unwrap().scan_point(&range).unwrap().undelivered.unwrap();
+    let gain = Counter { key: "k/true".into(), total: "1".into(), exists: true, expires_unix_ms: 0 };
+    assert_eq!((found.values, found.counters), (vec![], vec![gain]));
 }

@@ -1,14 +1,16 @@
-//! What a range of keys has gained since the shards were last known to be up to date.
+//! What has been put in a range of keys, or added to it, since the shards were last known to be up to date.
 //!
-//! Increments commute, so a scan can take what the shards already have and add these, and need not wait for a round of
-//! delivery. Any other change to its range does make it wait.
+//! A scan can lay that over what the shards already have, and need not wait for a round of delivery. A delete or an expiry
+//! in its range does make it wait.
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use memchr::memmem::Finder;
-use tallygrid_proto::v1::{Kind, ScanRequest};
+use tallygrid_proto::v1::{Counter, Kind, ScanRequest, ScanResponse, Value};
 
-use super::{Action, Batch, CommitLog, each_batch, weight};
+use super::batch::{fields_with, unpack};
+use super::{Action, Batch, CommitLog, weight};
 use crate::layout::{shard_of, shards_in};
 use crate::shard::{is_in_range, text};
 use crate::wire::{Chunk, ReadPoint, ScanPoint};
@@ -16,7 +18,8 @@ use crate::wire::{Chunk, ReadPoint, ScanPoint};
 /// Past any of these, delivery is the cheaper way, since it serves later readers too.
 const SEARCHED_BYTES: usize = 16 << 20;
 const VISITED_CHUNKS: usize = 8192;
-const GAINING_COUNTERS: usize = 4096;
+const CHANGED_KEYS: usize = 4096;
+const PUT_BYTES: usize = 1 << 20;
 
 pub struct Undelivered {
     /// With each shard's last delivered write.
@@ -45,28 +48,38 @@ impl Undelivered {
     /// `None` if the scan must wait for delivery.
     pub fn scan_point(self, range: &ScanRequest) -> Option<ScanPoint> {
         let (prefix, delivered) = (Finder::new(&range.prefix), &self.point.last_writes);
-        let (mut gains, mut batch, mut must_wait) = (BTreeMap::<&[u8], i128>::new(), Batch::default(), false);
-        for chunk in self.chunks.iter().filter(|chunk| prefix.find(&chunk.batches).is_some()) {
-            each_batch(chunk, &mut batch, |version, batch| {
-                for step in batch.steps.iter().filter(|step| is_in_range(step.key, range)) {
-                    let other_kind = if step.is_for_counter() { Kind::Value } else { Kind::Counter };
-                    if range.kind() == other_kind || version <= delivered[shard_of(step.hash, delivered.len())] {
-                        continue;
-                    }
-                    match step.action {
-                        Action::Guard { .. } => {}
-                        Action::Add(delta) if gains.len() < GAINING_COUNTERS => {
-                            *gains.entry(step.key).or_default() += i128::from(delta)
-                        }
-                        _ => must_wait = true,
-                    }
+        let (mut puts, mut gains, mut field) = (BTreeMap::new(), BTreeMap::<_, i128>::new(), Batch::default());
+        let batches = self.chunks.iter().flat_map(|chunk| (chunk.first_version..).zip(unpack(&chunk.batches)));
+        for (version, batch) in batches {
+            for encoded in fields_with(batch, &prefix) {
+                field.read(encoded)?;
+                let Some(step) = field.steps.pop().filter(|step| is_in_range(step.key, range)) else { continue };
+                let other_kind = if step.is_for_counter() { Kind::Value } else { Kind::Counter };
+                if range.kind() == other_kind || version <= delivered[shard_of(step.hash, delivered.len())] {
+                    continue;
                 }
-            });
-            if must_wait {
-                return None;
+                match step.action {
+                    Action::Guard { .. } => {}
+                    _ if puts.len() + gains.len() >= CHANGED_KEYS => return None,
+                    Action::Put(value) => _ = puts.insert(step.key, value),
+                    Action::Add(delta) => *gains.entry(step.key).or_default() += i128::from(delta),
+                    Action::Delete | Action::DeleteCounter | Action::Expire(_) => return None,
+                }
             }
         }
-        let gains = gains.into_iter().map(|(key, gain)| (text(key), gain.into())).collect();
-        Some(ScanPoint { point: Some(self.point), gains })
+        if puts.values().map(|value| value.len()).sum::<usize>() > PUT_BYTES {
+            return None;
+        }
+        // A put takes a deadline away, and a gain leaves it to the shard's row.
+        let value = |(key, put)| Value { key: text(key), value: Some(Bytes::copy_from_slice(put)), expires_unix_ms: 0 };
+        let counter = |(key, gain): (_, i128)| Counter {
+            key: text(key),
+            total: gain.to_string(),
+            exists: true,
+            expires_unix_ms: 0,
+        };
+        let (values, counters) = (puts.into_iter().map(value).collect(), gains.into_iter().map(counter).collect());
+        let undelivered = ScanResponse { version: self.point.version, values, counters };
+        Some(ScanPoint { point: Some(self.point), undelivered: Some(undelivered) })
     }
 }

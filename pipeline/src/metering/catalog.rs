@@ -68,14 +68,17 @@ impl Catalog {
 
     /// Fetches every change that was answered before the call, and returns the version of the grid that they are from.
     pub async fn refresh(&self) -> Result<u64, Status> {
-        let next = || key(self.dictionary().change() + 1);
-        // A read waits for one shard to be brought up to date, and a scan for all of them.
-        let (version, first) = self.grid.get(&next()).await?;
-        if first.is_none() {
+        // A scan, since a read would wait for its shard to get the writes to all other keys.
+        let newer = async |limit| {
+            let start = key(self.dictionary().change() + 1);
+            self.grid.list_values(&KeyRange { start, limit, ..KeyRange::prefix(PREFIX) }).await
+        };
+        let (version, first) = newer(1).await?;
+        if first.is_empty() {
             return Ok(version);
         }
         let _alone = self.fetching.lock().await;
-        let (version, changes) = self.grid.list_values(&KeyRange { start: next(), ..KeyRange::prefix(PREFIX) }).await?;
+        let (version, changes) = newer(0).await?;
         for (_, change) in changes {
             let change = stored::decode(&change)?;
             block_in_place(|| self.dictionary.write().apply(change));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
-use tallygrid_client::{Batch, Client, Error, Expiry, KeyRange};
+use tallygrid_client::{Batch, Client, Error, Expiry, KeyRange, Stored};
 use tallygrid_proto::v1::condition::Test;
 use tallygrid_proto::v1::grid_service_client::GridServiceClient;
 use tallygrid_proto::v1::{CommitRequest, Condition, Kind, OpenSessionRequest, Reason, ScanRequest};
@@ -49,6 +49,35 @@ async fn a_scan_straight_after_increments_has_them_in_order_across_pages_and_wit
         let both = ScanRequest { kind: Kind::Both.into(), prefix: "both/".into(), ..ScanRequest::default() };
         let page = stub(&cluster, 1).scan(both).await?.into_inner().message().await?.unwrap();
         assert_eq!((page.values.len(), page.counters.len(), &page.counters[0].total), (1, 1, &total.to_string()));
+    }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_scan_straight_after_puts_has_the_latest_of_each_before_the_counters_of_the_same_names() -> Result<()> {
+    let cluster = grid(3).await?;
+    let (client, mut random) = (cluster.client(), fastrand::Rng::with_seed(2));
+    let (mut values, mut counters) = (BTreeMap::new(), BTreeMap::new());
+    // The first round fills more than a page of each shard.
+    for (round, size) in [15_000].into_iter().chain([60; 20]).enumerate() {
+        let mut batch = Batch::new();
+        for turn in 0..size {
+            let key = format!("n/{}", random.u32(..[30_000, 40][turn % 2]));
+            let value = format!("n/{round}/{turn}");
+            batch.put(&key, &value).add(&key, 1);
+            values.insert(key.clone(), Stored::Value(value.into()));
+            *counters.entry(key).or_insert(0) += 1;
+        }
+        client.commit(batch).await?;
+        let limit = [0, 700, values.len() + 700][round % 3];
+        let totals = counters.iter().map(|(key, total)| (key.clone(), Stored::Counter(*total)));
+        let expected = values.clone().into_iter().chain(totals).take(if limit == 0 { usize::MAX } else { limit });
+        let range = KeyRange { limit: limit as u64, ..KeyRange::prefix("n/") };
+        let (mut scan, mut found) = (client.scan_kind(Kind::Both, &range).await?, Vec::new());
+        while let Some(page) = scan.next_page().await? {
+            found.extend(page);
+        }
+        assert!(expected.eq(found), "round {round}");
     }
     Ok(())
 }
@@ -158,7 +187,7 @@ async fn deadlines_outlive_every_node_and_a_watch_sees_the_keys_go() -> Result<(
 #[tokio::test]
 async fn the_command_line_reaches_conditions_totals_deadlines_and_ranges() -> Result<()> {
     let cluster = grid(1).await?;
-    let kv = async |words: &str| cluster.run(&format!("--format csv kv {words}").split(' ').collect::<Vec<_>>()).await;
+    let kv = async |words: &str| answer(&cluster, &format!("kv {words}")).await;
     let refusal = async |words: &str| format!("{:#}", kv(words).await.unwrap_err());
 
     kv("put cart/17 apples --if-absent cart/17 --expire 2999-01-01T00:00Z").await?;
