@@ -6,6 +6,7 @@
 
 pub mod backup;
 pub mod baskets;
+mod compute;
 mod fence;
 pub mod files;
 pub mod metering;

@@ -9,7 +9,6 @@ use bytes::Bytes;
 use futures::future::try_join_all;
 use tallygrid_client::Error;
 use tallygrid_proto::v1::{Basket, WriteBasketsRequest};
-use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
@@ -20,6 +19,7 @@ use super::month::Month;
 use super::placement::open_period;
 use super::rows::Rows;
 use super::servers::{Servers, demand};
+use crate::compute::compute;
 use crate::metering::names::split_series;
 use crate::metering::record::{Record, RecordReader, RecordWriter, STREAM};
 use crate::runtime::{Backoff, Pull, Rejected, Run, Stage};
@@ -136,7 +136,7 @@ impl Router {
         let (directory, mut records) = (&self.servers.directory, run.records.clone());
         loop {
             let sharding = directory.current();
-            let routed = block_in_place(|| route(&sharding, &self.homes.known.read(), server, run.offset, &records));
+            let routed = compute(|| route(&sharding, &self.homes.known.read(), server, run.offset, &records));
             let Ok(routed) = routed else {
                 self.stage.dead_letters(partition, &blank_undecodable(run.offset, &mut records)).await?;
                 continue;

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use tallygrid_proto::v1::metering_service_server::MeteringService;
 use tallygrid_proto::v1::*;
-use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep};
 use tonic::{Request, Response, Status};
 
@@ -15,6 +14,7 @@ use super::dictionary::METER;
 use super::import::import;
 use super::ingest::{Checks, count, pack};
 use super::queries::{self, Answers, Sources, acts, bill, counters, exceptions, meters, parts, readings, verify};
+use crate::compute::compute;
 use crate::runtime::Stage;
 
 const CATCH_UP_POLL: Duration = Duration::from_millis(5);
@@ -152,7 +152,7 @@ impl Service {
         let (calendar, local_times) = (catalog.known_outline()?.calendar, catalog.dictionary().timezone_configured());
         let (checks, partitions) =
             (Checks { calendar: &calendar, local_times, now: now() }, stream.partitions().await?.len());
-        let packed = block_in_place(move || pack(&request, &checks, partitions as u32))?;
+        let packed = compute(move || pack(&request, &checks, partitions as u32))?;
         for quantity in &packed.quantities {
             catalog.add_quantity(quantity).await?;
         }

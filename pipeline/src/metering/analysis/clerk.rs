@@ -12,9 +12,9 @@ use tallygrid_client::{Batch, Client, Error};
 use tallygrid_proto::limits::BATCH_BYTES;
 use tallygrid_proto::v1::TotalIncrements;
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
+use crate::compute::compute;
 use crate::metering::ledger::increments;
 use crate::metering::totals::deltas;
 
@@ -100,7 +100,7 @@ impl Rounds {
     }
 
     async fn commit(&self, entries: &[Entry], started: Instant) -> Result<u64, Error> {
-        let (batch, increments) = block_in_place(|| join(entries));
+        let (batch, increments) = compute(|| join(entries));
         {
             // A late partition does not move the next round, and so falls into step again.
             let mut next = self.next.lock();

@@ -4,7 +4,7 @@
 //! twice or by two owners. What does not fit that batch is first put under numbers that the progress does not cover yet,
 //! where it means nothing. The batch then makes it count, and the increments among it are applied in further batches.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,13 +14,13 @@ use tallygrid_client::{Batch, Client, KeyRange, Partition};
 use tallygrid_proto::limits::{RECORD_OVERHEAD_BYTES, STREAM_CAPACITY_BYTES};
 use tallygrid_proto::planted::planted;
 use tallygrid_proto::v1::{AnalysisProgress, TotalIncrements};
-use tokio::task::block_in_place;
 use tonic::Status;
 
 use super::books::{Books, Mark};
 use super::clerk::{Clerk, Entry, part_bytes};
 use super::pages::{self, Recovery};
 use super::{RUN_BYTES, STAGE};
+use crate::compute::compute;
 use crate::fence::Fence;
 use crate::metering::ledger::increments;
 use crate::metering::record::{Record, STREAM};
@@ -72,8 +72,9 @@ struct Snapshot {
 
 /// The progress of some partitions, all at one version.
 pub async fn read_progress(grid: &Client, partitions: Range<u32>) -> Result<Vec<AnalysisProgress>, Status> {
-    let keys: Vec<String> = partitions.map(progress_key).collect();
-    grid.read(&keys, &[]).await?.values.iter().map(|value| decode_progress(value.as_deref())).collect()
+    // A scan, since a read would wait for the shards to get the increments that came with the progress.
+    let stored: BTreeMap<_, _> = grid.list_values(&KeyRange::prefix(PROGRESS_PREFIX)).await?.1.into_iter().collect();
+    partitions.map(|partition| decode_progress(stored.get(&progress_key(partition)).map(AsRef::as_ref))).collect()
 }
 
 impl Journal {
@@ -101,7 +102,7 @@ impl Journal {
                 let page: tallygrid_proto::v1::SeriesStates = stored::decode(&value)?;
                 journal.states += page.states.len();
                 journal.pages.push(key);
-                block_in_place(|| recovery.add_page(page));
+                compute(|| recovery.add_page(page));
             }
         }
         if !leftovers.is_empty() {
@@ -121,7 +122,7 @@ impl Journal {
     /// Commits all that the books have done since the last call.
     pub async fn commit(&mut self, books: &mut Books, clerk: &Clerk) -> Result<()> {
         let share = self.next_share(books);
-        let (parts, pages) = block_in_place(|| (books.desk.ledger.drain(), pages::save(books, share)));
+        let (parts, pages) = compute(|| (books.desk.ledger.drain(), pages::save(books, share)));
         let booked = books.booked();
         let mut next = AnalysisProgress {
             offset: books.mark.offset,
@@ -240,7 +241,7 @@ impl Journal {
             ensure!(!records.is_empty(), "the stream lacks the record at offset {offset}, which the totals include");
             for bytes in records.iter().take((end - offset) as usize) {
                 // One that does not decode was a dead letter the first time.
-                block_in_place(|| Record::decode(bytes, offset).map(|record| recovery.add_record(&record)).ok());
+                compute(|| Record::decode(bytes, offset).map(|record| recovery.add_record(&record)).ok());
                 self.note_record(bytes.len());
                 offset += 1;
             }

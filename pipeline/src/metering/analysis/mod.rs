@@ -18,7 +18,7 @@ use anyhow::Result;
 use futures::{StreamExt, stream};
 use tallygrid_proto::v1::analysis_service_server::AnalysisService;
 use tallygrid_proto::v1::{ListProgressRequest, ListProgressResponse};
-use tokio::task::{JoinSet, block_in_place, spawn_blocking};
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep_until};
 use tonic::{Request, Response, Status};
 use tracing::Instrument;
@@ -33,6 +33,7 @@ use rederive::{Rederived, Slice};
 use super::enrichment::{Enricher, Enrichment};
 use super::record::{Record, STREAM};
 use crate::baskets::Reader;
+use crate::compute::compute;
 use crate::runtime::{Rejected, Run, Runtime, Stage};
 
 pub const STAGE: &str = "analysis";
@@ -158,11 +159,11 @@ impl Owner {
                     Record::default()
                 }
             };
-            let strangers = block_in_place(|| self.books.take(&record));
+            let strangers = compute(|| self.books.take(&record));
             if !strangers.is_empty() {
                 let names = strangers.iter().map(|(name, _)| name.to_string()).collect();
                 let enriched = self.enricher.enrich(names, self.books.mark.change).await?;
-                block_in_place(|| self.books.admit(strangers, &enriched))?;
+                compute(|| self.books.admit(strangers, &enriched))?;
             }
             self.journal.note_record(bytes.len());
             rows += record.rows();
@@ -181,7 +182,7 @@ impl Owner {
             Ok((slice, rederived)) => {
                 self.pace.next_slice = Instant::now() + PAUSE_PER_ROW.mul_f64(slice.cost_in_rows() as f64);
                 self.take_turn();
-                block_in_place(|| self.books.finish_slice(slice, rederived))
+                compute(|| self.books.finish_slice(slice, rederived))
             }
             Err(error) => {
                 tracing::warn!(pending = self.books.pending(), "meters wait for their history: {error:#}");
