@@ -27,8 +27,9 @@ use crate::layout::{GroupPath, number_of};
 use crate::peer::{Failure, Peers};
 use crate::wire::{self, Row};
 
-/// One timer drives the heartbeats of all groups, so that they share messages and wake-ups.
-pub const TICK: Duration = Duration::from_millis(100);
+/// One timer drives the heartbeats of all groups, so that they share messages and wake-ups. Three fit in a lease,
+/// and more would only cost an idle node CPU.
+pub const TICK: Duration = Duration::from_millis(140);
 /// A follower supports nobody else for this long after hearing from its leader. It campaigns after that and a further
 /// election timeout, or at once if its link to the leader is broken.
 const LEASE_MS: u64 = 450;
