@@ -2,6 +2,7 @@
 
 mod channel;
 mod denial;
+mod gather;
 
 use std::sync::Arc;
 use std::time::Duration;

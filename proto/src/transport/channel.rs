@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioIo;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tonic::body::Body;
@@ -11,7 +13,9 @@ use tonic::codegen::Service;
 use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{HeaderName, HeaderValue, Request};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+use tower::ServiceExt;
 
+use super::gather::{CallStart, Gathering};
 use super::{CONNECTION_WINDOW_BYTES, FRAME_BYTES, KEEPALIVE_INTERVAL, STREAM_WINDOW_BYTES};
 use crate::keyspace::{self, DEFAULT_KEYSPACE};
 
@@ -102,7 +106,14 @@ impl Connector {
         if self.headers.authorization.is_some() && !self.has_tls() {
             return Err(SettingError::TokenWithoutTls);
         }
-        Ok(Channel { connection: self.endpoint(address)?.connect_lazy(), headers: self.headers.clone() })
+        let (mut tcp, start) = (HttpConnector::new(), CallStart::default());
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        let heard = start.clone();
+        let dial = tcp.map_response(move |stream| TokioIo::new(Gathering::new(stream.into_inner(), heard)));
+        let connection = self.endpoint(address)?.connect_with_connector_lazy(dial);
+        Ok(Channel { connection, start, headers: self.headers.clone() })
     }
 
     fn endpoint(&self, address: &str) -> Result<Endpoint, SettingError> {
@@ -114,7 +125,6 @@ impl Connector {
         let scheme = if self.has_tls() { "https" } else { "http" };
         let endpoint = Endpoint::from_shared(format!("{scheme}://{address}"))
             .map_err(|_| malformed())?
-            .connect_timeout(CONNECT_TIMEOUT)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .max_frame_size(FRAME_BYTES)
@@ -145,13 +155,14 @@ impl Headers {
 #[derive(Clone)]
 pub struct Channel {
     connection: tonic::transport::Channel,
+    start: CallStart,
     headers: Headers,
 }
 
 impl Channel {
     /// The same connection, with calls that name another keyspace.
     pub fn in_keyspace(&self, name: &str) -> Self {
-        Self { connection: self.connection.clone(), headers: self.headers.in_keyspace(name) }
+        Self { connection: self.connection.clone(), start: self.start.clone(), headers: self.headers.in_keyspace(name) }
     }
 }
 
@@ -177,6 +188,7 @@ impl Service<Request<Body>> for Channel {
         if let Some(keyspace) = &self.headers.keyspace {
             request.headers_mut().insert(&KEYSPACE, keyspace.clone());
         }
+        self.start.announce();
         self.connection.call(request)
     }
 }
