@@ -12,7 +12,7 @@ const STRIDE: usize = 64;
 const FREE: Slot = Slot { hash: 0, place: u32::MAX };
 
 /// Room for a UUID and a short label.
-type Name = SmallVec<[u8; 47]>;
+type Name = SmallVec<u8, 47>;
 
 /// Names are only ever added, and each keeps its place, counted from 0.
 ///
@@ -53,7 +53,7 @@ impl<T> NameTable<T> {
     pub fn find_or_add(&mut self, name: &str, new: impl FnOnce() -> T) -> u32 {
         self.find(name).unwrap_or_else(|| {
             let place = self.places().end;
-            self.entries.push((Name::from_slice(name.as_bytes()), new()));
+            self.entries.push((Name::from(name.as_bytes()), new()));
             if 2 * self.entries.len() > self.slots.len() {
                 let larger = vec![FREE; 2 * self.slots.len()];
                 let old = std::mem::replace(&mut self.slots, larger);

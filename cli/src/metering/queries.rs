@@ -1,7 +1,5 @@
 //! The commands that only read.
 
-use std::convert::Infallible;
-
 use anyhow::Result;
 use clap::Args;
 use tallygrid_client::Error;
@@ -17,11 +15,11 @@ use crate::Global;
 use crate::output::{Cell, Rows};
 
 /// A meter, member or quantity, spelled as it would be if it came from a file.
-pub fn name(text: &str) -> Result<String, Infallible> {
+pub fn name(text: &str) -> Result<String, !> {
     Ok(tidy(text).into())
 }
 
-fn level(text: &str) -> Result<String, Infallible> {
+fn level(text: &str) -> Result<String, !> {
     Ok(level_name(text))
 }
 

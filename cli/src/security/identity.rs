@@ -82,6 +82,6 @@ impl Identity {
 
     pub fn expiry(&self) -> Result<Timestamp> {
         let certificate = x509_cert::Certificate::from_der(&self.chain[0]).context("the certificate is unreadable")?;
-        Ok(certificate.tbs_certificate.validity.not_after.to_system_time().try_into()?)
+        Ok(certificate.tbs_certificate().validity().not_after.to_system_time().try_into()?)
     }
 }

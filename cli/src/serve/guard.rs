@@ -1,7 +1,6 @@
 //! The one layer that every request passes before it is routed.
 
 use std::borrow::Cow;
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -55,10 +54,10 @@ impl Guard {
 
 impl Service<Request<Body>> for Guard {
     type Response = Response<Body>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+    type Error = !;
+    type Future = BoxFuture<'static, Result<Response<Body>, !>>;
 
-    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), !>> {
         Poll::Ready(Ok(()))
     }
 

@@ -1,7 +1,6 @@
 //! Bounds what callers can make a server hold: open calls, requests on their way in, and answers on their way out.
 //! Calls between nodes pass uncounted, so that a flood cannot cost a group its quorum.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
@@ -61,7 +60,7 @@ impl Throttle {
         }
     }
 
-    pub fn call(&mut self, request: Request<Body>) -> BoxFuture<'static, Result<Response<Body>, Infallible>> {
+    pub fn call(&mut self, request: Request<Body>) -> BoxFuture<'static, Result<Response<Body>, !>> {
         let Some(method) = request.uri().path().strip_prefix(SERVICES) else {
             return self.routes.call(request).boxed();
         };

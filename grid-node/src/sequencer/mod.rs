@@ -17,7 +17,7 @@ mod undelivered;
 use std::io;
 
 use bytes::Bytes;
-use lz4_flex::{compress_prepend_size, decompress_size_prepended};
+use lz4_flex::block::{compress_prepend_size, decompress_size_prepended};
 use prost::Message;
 use tallygrid_proto::commit_field;
 use tallygrid_proto::planted::planted;

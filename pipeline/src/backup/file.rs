@@ -29,7 +29,7 @@ impl Writer {
 
     pub fn write(&mut self, message: &impl Message) -> Result<()> {
         let encoded = message.encode_to_vec();
-        let frame = lz4_flex::compress_prepend_size(&encoded);
+        let frame = lz4_flex::block::compress_prepend_size(&encoded);
         ensure!(encoded.len().max(frame.len()) <= FRAME_BYTES, "a part is over the limit of {FRAME_BYTES} bytes");
         self.checksum = xxh3_64_with_seed(&frame, self.checksum);
         let parts = [&(frame.len() as u32).to_le_bytes()[..], &self.checksum.to_le_bytes(), &frame];
@@ -76,7 +76,7 @@ impl<'a> Reader<'a> {
         ensure!(checksum == self.checksum.to_le_bytes(), damaged());
         let (size, block) = lz4_flex::block::uncompressed_size(&frame).with_context(damaged)?;
         ensure!(size <= FRAME_BYTES, damaged());
-        let encoded = lz4_flex::decompress(block, size).with_context(damaged)?;
+        let encoded = lz4_flex::block::decompress(block, size).with_context(damaged)?;
         M::decode(Bytes::from(encoded)).map(Some).with_context(damaged)
     }
 

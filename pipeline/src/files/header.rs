@@ -10,7 +10,7 @@ use super::time::TimeReader;
 /// The header is looked for among this many rows.
 pub const HEAD_ROWS: usize = 200;
 /// The earlier wins a tie: commas also turn up in numbers.
-const SEPARATORS: [u8; 4] = [b'\t', b';', b'|', b','];
+const SEPARATORS: [u8; 4] = *b"\t;|,";
 
 pub struct Header {
     pub separator: u8,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{RecursiveRwLock, RecursiveRwLockReadGuard};
 use tallygrid_client::{Batch, Client, Error, KeyRange};
 use tallygrid_proto::v1::{DictionaryChange, TotalsLayout};
 use tokio::sync::{Mutex, watch};
@@ -21,7 +21,8 @@ pub const QUANTITIES: usize = 4096;
 
 pub struct Catalog {
     grid: Client,
-    dictionary: RwLock<Dictionary>,
+    /// With this kind of lock, a read does not queue behind a writer, who may be waiting for a long query.
+    dictionary: RecursiveRwLock<Dictionary>,
     newest: watch::Sender<u32>,
     /// Keeps a large change from being fetched by every call that is waiting for it.
     fetching: Mutex<()>,
@@ -36,13 +37,12 @@ pub struct Outline {
 
 impl Catalog {
     pub fn new(grid: Client) -> Self {
-        Self { grid, dictionary: RwLock::default(), newest: watch::Sender::new(0), fetching: Mutex::default() }
+        Self { grid, dictionary: RecursiveRwLock::default(), newest: watch::Sender::new(0), fetching: Mutex::default() }
     }
 
     /// This process's copy, which may be behind.
-    pub fn dictionary(&self) -> RwLockReadGuard<'_, Dictionary> {
-        // This kind of read does not queue behind a writer, who may be waiting for a long query.
-        self.dictionary.read_recursive()
+    pub fn dictionary(&self) -> RecursiveRwLockReadGuard<'_, Dictionary> {
+        self.dictionary.read()
     }
 
     /// Returns once the copy holds a change after this one.

@@ -1,6 +1,5 @@
 //! A feed to try the pipeline on: Server-Sent Events at `/tweets/1`, `/tweets/2` and so on.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,7 +68,7 @@ impl Replay {
                     sleep(TICK).await;
                 }
             }
-            Some((Ok::<_, Infallible>(chunk), (replay, sent)))
+            Some((Ok::<_, !>(chunk), (replay, sent)))
         }))
     }
 

@@ -113,7 +113,7 @@ async fn callers_of_one_client_each_read_their_own_writes_beside_bad_reads_and_a
             assert_eq!(snapshot.counters, vec![Some(turn * caller as i128); counters]);
             assert!(snapshot.version >= version);
             if caller == turn as usize % 64 {
-                assert!(matches!(client.get("").await, Err(Error::Refused(_))));
+                std::assert_matches!(client.get("").await, Err(Error::Refused(_)));
             }
         }
         anyhow::Ok(())

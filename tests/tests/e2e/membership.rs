@@ -215,7 +215,7 @@ async fn copies_spread_over_zones_and_a_node_of_another_cluster_is_refused() -> 
 async fn keyspaces_share_nothing_and_a_dropped_one_stays_gone() -> Result<()> {
     let cluster = cluster(3).grid_only().start().await?;
     let (default, east) = (cluster.client(), Client::new([cluster.address(3)])?.in_keyspace("east"));
-    assert!(matches!(east.get("key").await, Err(Error::Refused(status)) if status.code() == Code::NotFound));
+    std::assert_matches!(east.get("key").await, Err(Error::Refused(status)) if status.code() == Code::NotFound);
     let first = default.create_keyspace("east", Some(2), Some(1)).await?;
     write(&east, 2).await?;
     write(&default, 3).await?;

@@ -253,7 +253,7 @@ async fn a_revoked_token_ends_its_open_streams_and_never_reaches_the_log() -> Re
     site.start(1, &format!("node {AS_NODE} --log trace,openraft=off"))?;
     site.ready(1, AS_NODE).await;
     let refusal = add_one(&site.client("read")?).await.unwrap_err();
-    assert!(matches!(&refusal, Error::Refused(status) if status.code() == Code::PermissionDenied), "{refusal:?}");
+    std::assert_matches!(&refusal, Error::Refused(status) if status.code() == Code::PermissionDenied);
 
     site.run("security token add new --level write").await?;
     let (token, new, old) = (site.token("new"), site.client("new")?, site.client("write")?);
