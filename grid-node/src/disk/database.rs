@@ -31,6 +31,8 @@ const BLOB_BYTES: u64 = 4096;
 /// Large enough that most entries are purged before they would be flushed.
 const LOG_BUFFER_BYTES: usize = 128 << 20;
 const STATE_BUFFER_BYTES: usize = 64 << 20;
+/// A flush goes to the disk in steps of this size. All at once, it would hold up the log's fsyncs.
+const FLUSH_STEP_BYTES: u64 = 1 << 20;
 /// Files of parcels that wait to be written over are deleted beyond this.
 const SPARE_PARCEL_BYTES: u64 = 128 << 20;
 
@@ -260,6 +262,7 @@ fn options(role: Role, is_new: bool) -> Options {
     options.set_keep_log_file_num(2);
     options.set_enable_blob_files(true);
     options.set_min_blob_size(BLOB_BYTES);
+    options.set_bytes_per_sync(FLUSH_STEP_BYTES);
     // Recovery stops at the first bad record. The mark tells whether that lost anything that mattered.
     options.set_wal_recovery_mode(DBRecoveryMode::PointInTime);
     match role {
