@@ -32,7 +32,7 @@ pub mod row;
 mod rules;
 mod service;
 mod settings;
-mod stored;
+pub mod stored;
 mod table;
 mod totals;
 
@@ -47,6 +47,7 @@ use tonic::Code;
 use tonic::service::RoutesBuilder;
 use tonic::service::interceptor::InterceptedService;
 
+pub use analysis::PROGRESS_PREFIX;
 pub(crate) use analysis::STAGE as ANALYSIS_STAGE;
 pub use dictionary::{ALL, METER};
 pub use settings::Settings;

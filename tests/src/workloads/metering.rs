@@ -1,16 +1,17 @@
 //! The whole pipeline. Meters are read hourly, and some hours arrive late or twice. In the end every total must equal
-//! a sum made here, and every basket copy must hold what the others do.
+//! a sum made here, and every basket copy must hold what the others do. Meanwhile, no offset of analysis may go back.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tallygrid_client::Client;
+use tallygrid_client::{Client, Error};
+use tallygrid_pipeline::metering::{PROGRESS_PREFIX, stored};
 use tallygrid_proto::v1::metering_service_client::MeteringServiceClient;
 use tallygrid_proto::v1::sharding_service_client::ShardingServiceClient;
 use tallygrid_proto::v1::{
-    CatchUpRequest, DescribeShardingRequest, ImportMetersRequest, IngestRequest, ListReadingsRequest, MeterRow,
-    Reading, RollupRequest, VerifyRequest,
+    AnalysisProgress, CatchUpRequest, DescribeShardingRequest, ImportMetersRequest, IngestRequest, ListReadingsRequest,
+    MeterRow, Reading, RollupRequest, VerifyRequest,
 };
 use tonic::{Response, Status, Streaming};
 
@@ -34,6 +35,34 @@ const OPS_PER_CALL: u32 = 3;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn run(load: &Load) -> Result<()> {
+    tokio::select! {
+        outcome = feed_and_check(load) => outcome,
+        problem = offset_going_back(load) => problem.map(|problem| load.report(Anomaly::new("offset went back", problem, []))),
+    }
+}
+
+/// Returns only if one does. Analysis may then never catch up, so that the totals would not be compared.
+async fn offset_going_back(load: &Load) -> Result<String> {
+    let (client, mut offsets) = (load.client(0).await?, BTreeMap::new());
+    let mut watch = client.watch(PROGRESS_PREFIX, None).await?;
+    loop {
+        let batch = match watch.next().await {
+            Err(Error::TooOld(_)) => {
+                watch = client.watch(PROGRESS_PREFIX, None).await?;
+                continue;
+            }
+            batch => batch?,
+        };
+        for put in batch.puts {
+            let AnalysisProgress { offset, .. } = stored::decode(&put.value)?;
+            if let Some(before) = offsets.insert(put.key.clone(), offset).filter(|before| *before > offset) {
+                return Ok(format!("`{}` went from {before} to {offset} at version {}", put.key, batch.version));
+            }
+        }
+    }
+}
+
+async fn feed_and_check(load: &Load) -> Result<()> {
     let client = load.connect(&load.services[ANALYSIS_SERVICES as usize..]).await?;
     let row = |meter| MeterRow { meter: name(meter), cells: vec![group(meter)] };
     let request =
